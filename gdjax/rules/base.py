@@ -1,0 +1,151 @@
+"""What every rule shares: the public `init`, `update` and `solution`, over a few hooks."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gdjax.pytree import PyTree, Record, real_dtype
+from gdjax.rules.schedule import Schedule
+from gdjax.rules.skeleton import Skeleton, Trains
+from gdjax.rules.term import Term
+
+
+class State(Record):
+    """What a rule carries from one update to the next."""
+
+    count: Array  # updates made
+    memory: PyTree  # the rule's own
+    residual: PyTree  # what rounding took from 16-bit parameters; None for the others
+
+
+class Tick(NamedTuple):
+    """What a step knows besides the gradient."""
+
+    count: Array  # updates made before this one
+    value: Any = None  # the loss at `x`, without any penalty
+    term: Term | None = None  # a penalty or constraint that the step must respect
+
+
+class Traits(NamedTuple):
+    """What a solver must know about a rule before it compiles."""
+
+    needs_value: bool = False  # `step` reads `tick.value`
+    searches: bool = False  # evaluated points are trials, which `accepts` may reject; needs a loss without noise
+    looks_ahead: bool = False  # `answer` is a point that is never evaluated
+    budget: Any = None  # the number of steps that the rule was built for, if it depends on one
+
+
+class Rule(Record):
+    """An update rule. Users call `init`, `update` and `solution`; a new rule overrides the hooks below them.
+
+    The hooks see `x`, the trainable part of the parameters in at least 32 bits, and a gradient `g` like it that
+    points uphill, for complex numbers too.
+    """
+
+    def init(self, params: PyTree) -> State:
+        """The state before the first update."""
+        skeleton = Skeleton.of(params)
+        x = jax.tree.map(jnp.asarray, skeleton.trainable(params))
+        return State(jnp.zeros((), jnp.int32), self.start(x), skeleton.residual(x))
+
+    def update(self, params: PyTree, state: State, grad: PyTree, value: Any = None) -> tuple[PyTree, State]:
+        """One step: the next point to evaluate, and the new state. `grad` is what `jax.grad` returns."""
+        if not isinstance(state, State) or isinstance(grad, State):
+            raise TypeError("update takes (params, state, grad), with the state from init, in that order.")
+        if value is None and self.traits.needs_value:
+            raise TypeError(f"{type(self).__name__} needs the loss as well: call update(..., value=loss).")
+        skeleton = Skeleton.of(params)
+        g = uphill(_checked_gradient(skeleton, params, grad))
+        x = restored(skeleton.trainable(params), state.residual)
+        value = None if value is None else jnp.asarray(value).astype(real_dtype(x))
+        x, memory = self.step(x, state.memory, g, Tick(state.count, value))
+        count = state.count + (state.count < np.iinfo(np.int32).max).astype(jnp.int32)
+        return skeleton.join(x, skeleton.riders(params)), State(count, memory, skeleton.residual(x))
+
+    def solution(self, params: PyTree, state: State) -> PyTree:
+        """The answer so far. It differs from `params` when those are a trial, a look-ahead or not yet averaged."""
+        skeleton = Skeleton.of(params)
+        x = restored(skeleton.trainable(params), state.residual)
+        return skeleton.join(self.answer(x, state.memory), skeleton.riders(params))
+
+    @property
+    def traits(self) -> Traits:
+        return Traits()
+
+    def start(self, x: PyTree) -> PyTree:
+        """The memory before the first step."""
+        raise NotImplementedError
+
+    def step(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:
+        """The next point to evaluate and the new memory, with unchanged structures and dtypes."""
+        raise NotImplementedError
+
+    def answer(self, x: PyTree, memory: PyTree) -> PyTree:
+        """The solution, when `x` is the next point to evaluate."""
+        return x
+
+    def resume(self, answer: PyTree, memory: PyTree) -> PyTree:
+        """The next point to evaluate, when a run continues from its solution and memory."""
+        return answer
+
+    def feasible(self, x: PyTree) -> PyTree:
+        """The point that a run given the start `x` evaluates first."""
+        return x
+
+    def accepts(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> Array:
+        """Whether the `step` with these same arguments makes the trial `x` the answer. For rules that search."""
+        return jnp.asarray(True)
+
+    def exhausted(self, memory: PyTree) -> Array:
+        """Whether the search can find no better point in working precision. For rules that search."""
+        return jnp.asarray(False)
+
+    def penalty(self, x: PyTree) -> Any:
+        """What the rule adds to the loss at `x`, or None."""
+        return None
+
+    def slope(self, x: PyTree, g: PyTree) -> PyTree:
+        """The tree that is zero at a solution: `g`, less what is frozen or held back by a term."""
+        return g
+
+    def check_term(self, term: Term) -> None:
+        """Raises unless `step` reaches the true optimum when given this `tick.term`."""
+        raise ValueError(f"{type(self).__name__} cannot be combined with {type(term).__name__}.")
+
+    def at(self, count: Array, dtype: np.dtype) -> Self:
+        """This rule with its schedules read at `count`, and its own numbers as arrays of `dtype`."""
+        values = {name: getattr(self, name) for name in self.child_names}
+        values = {name: value(count) if isinstance(value, Schedule) else value for name, value in values.items()}
+        numbers = (jax.Array, np.ndarray, np.generic, float, int)
+        return self.replace(**{k: jnp.asarray(v).astype(dtype) for k, v in values.items() if isinstance(v, numbers)})
+
+
+def uphill(grad: PyTree) -> PyTree:
+    """`jax.grad` returns the conjugate of the direction of steepest ascent."""
+    return jax.tree.map(lambda g: jnp.conj(g) if jnp.iscomplexobj(g) else jnp.asarray(g), grad)
+
+
+def restored(x: PyTree, residual: PyTree) -> PyTree:
+    """`x` with what rounding took from it added back."""
+    try:
+        return jax.tree.map(lambda leaf, lost: jnp.asarray(leaf if lost is None else leaf + lost), x, residual)
+    except ValueError as error:
+        raise ValueError(f"The state was made for parameters of another structure: {error}") from None
+
+
+def _checked_gradient(skeleton: Skeleton, params: PyTree, grad: PyTree) -> PyTree:
+    try:
+        given = skeleton.treedef.flatten_up_to(grad)
+    except ValueError as error:
+        raise ValueError(f"The gradient's tree does not match the parameters': {error}") from None
+    for index, (leaf, g, role) in enumerate(zip(jax.tree.leaves(params), given, skeleton.roles)):
+        if isinstance(role, Trains) and (g is None or np.shape(g) != np.shape(leaf)):
+            path = jax.tree_util.keystr(jax.tree.leaves_with_path(params)[index][0])
+            found = "is None" if g is None else f"has shape {np.shape(g)}"
+            raise ValueError(f"The gradient does not match: grad{path} {found}, params{path} has {np.shape(leaf)}.")
+    return skeleton.trainable(grad)

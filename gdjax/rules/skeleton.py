@@ -1,0 +1,163 @@
+"""Splits a user's parameters into the arrays that train and everything else, and joins them again."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections import OrderedDict, defaultdict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gdjax.pytree import PyTree
+
+ARRAYS = (jax.Array, np.ndarray, np.generic)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trains:
+    dtype: np.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Rides:
+    """An array that does not train. A typed PRNG key travels as its raw data."""
+
+    key_impl: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Fixed:
+    """A leaf that is not an array: a function, a string, a dropout rate."""
+
+    value: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+    """All that is static about a tree of parameters.
+
+    Rules and runs work on `x`: the same tree with None for what does not train, and each array in at least
+    32 bits. The other arrays are the `riders`.
+    """
+
+    treedef: Any
+    roles: tuple[Trains | Rides | Fixed, ...]
+
+    @classmethod
+    def of(cls, params: PyTree) -> Skeleton:
+        leaves, treedef = jax.tree.flatten(params)
+        places = _places(params)
+        trains = [_trains(leaf, place) for leaf, place in zip(leaves, places)]
+        if not any(train and not isinstance(leaf, int) for train, leaf in zip(trains, leaves)):
+            trains = [train or _is_integer_array(leaf) for train, leaf in zip(trains, leaves)]
+        if not any(trains):
+            raise ValueError(f"The parameters hold no number that can train: {params!r:.200}.")
+        return cls(treedef, tuple(map(_role, leaves, trains)))
+
+    def trainable(self, tree: PyTree) -> PyTree:
+        """The `x` part of the parameters, or of a tree like them such as their gradient."""
+        pairs = zip(self.treedef.flatten_up_to(tree), self.roles)
+        return self._tree(_cast(leaf, widened(role.dtype)) if isinstance(role, Trains) else None for leaf, role in pairs)
+
+    def riders(self, params: PyTree) -> list[Array]:
+        pairs = zip(jax.tree.leaves(params), self.roles)
+        return [jax.random.key_data(a) if role.key_impl else a for a, role in pairs if isinstance(role, Rides)]
+
+    def narrow(self, x: PyTree) -> PyTree:
+        """`x` rounded to the user's own dtypes."""
+        dtypes = (role.dtype for role in self.roles if isinstance(role, Trains))
+        return jax.tree.map(lambda leaf: _cast(leaf, next(dtypes)), x)
+
+    def join(self, x: PyTree, riders: list[Array]) -> PyTree:
+        """The user's tree."""
+        trained, riding = iter(jax.tree.leaves(self.narrow(x))), iter(riders)
+
+        def leaf(role: Trains | Rides | Fixed) -> Any:
+            if isinstance(role, Rides):
+                return jax.random.wrap_key_data(next(riding), impl=role.key_impl) if role.key_impl else next(riding)
+            return next(trained) if isinstance(role, Trains) else role.value
+
+        return self._tree(map(leaf, self.roles))
+
+    def residual(self, x: PyTree) -> PyTree:
+        """What `narrow` rounds away, with None for leaves that lose nothing."""
+
+        def lost(wide: Array, narrow: Array) -> Array | None:
+            if wide.dtype == narrow.dtype:
+                return None
+            if isinstance(wide, jax.Array):  # XLA may drop a pair of casts, but never this
+                info = jnp.finfo(narrow.dtype)
+                rounded = jax.lax.reduce_precision(wide, info.nexp, info.nmant)
+                return wide - jnp.where(abs(wide) < float(info.tiny), narrow.astype(wide.dtype), rounded)
+            return wide - narrow.astype(wide.dtype)
+
+        return jax.tree.map(lost, x, self.narrow(x))
+
+    @property
+    def eps(self) -> float:
+        """The machine epsilon of the coarsest leaf that trains."""
+        return max(float(jnp.finfo(role.dtype).eps) for role in self.roles if isinstance(role, Trains))
+
+    def _tree(self, leaves: Any) -> PyTree:
+        return self.treedef.unflatten(list(leaves))
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+
+
+def _cast(leaf: Any, dtype: np.dtype) -> Any:
+    """Casts without moving host values to a device, and drops a weak type."""
+    if isinstance(leaf, jax.Array):
+        return leaf if leaf.dtype == dtype and not leaf.weak_type else jnp.asarray(leaf, dtype)
+    return np.asarray(leaf, dtype)
+
+
+def _is_model(node: Any) -> bool:
+    return not (isinstance(node, tuple) or type(node) in (list, dict, OrderedDict, defaultdict))
+
+
+def _places(params: PyTree) -> list[str]:
+    """Where each leaf sits: in "plain" containers only, in a "model", or in an NNX "buffer" that is no Param."""
+    nnx = sys.modules.get("flax.nnx")
+    variable = nnx.Variable if nnx else ()
+    places = []
+    for piece in jax.tree.leaves(params, is_leaf=_is_model):
+        for part in jax.tree.leaves(piece, is_leaf=lambda node: isinstance(node, variable)):
+            count = len(leaves := jax.tree.leaves(part))
+            if nnx and isinstance(part, variable) and not isinstance(part, nnx.Param):
+                places += ["buffer"] * count
+            else:
+                places += ["plain" if count and leaves[0] is piece else "model"] * count
+    return places
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, ARRAYS) or hasattr(leaf, "to_numpy")
+
+
+def _dtype(leaf: Any) -> Any:
+    return leaf.dtype if isinstance(leaf, ARRAYS) else np.asarray(leaf).dtype
+
+
+def _trains(leaf: Any, place: str) -> bool:
+    if _is_array(leaf):
+        return place != "buffer" and jnp.issubdtype(_dtype(leaf), jnp.inexact)
+    return place == "plain" and isinstance(leaf, int | float | complex) and not isinstance(leaf, bool)
+
+
+def _is_integer_array(leaf: Any) -> bool:
+    return _is_array(leaf) and jnp.issubdtype(_dtype(leaf), jnp.integer)
+
+
+def _role(leaf: Any, trains: bool) -> Trains | Rides | Fixed:
+    if trains:
+        dtype = _dtype(leaf)
+        return Trains(jax.dtypes.canonicalize_dtype(dtype if jnp.issubdtype(dtype, jnp.inexact) else float))
+    if not isinstance(leaf, ARRAYS) or isinstance(leaf, str):
+        return Fixed(leaf)
+    return Rides(jax.random.key_impl(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else None)

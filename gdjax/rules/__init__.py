@@ -1,22 +1,72 @@
 """Update rules, schedules and wrappers."""
 
-from gdjax.rules.adaptive import Adam, RMSProp
+from gdjax.rules import search
+from gdjax.rules.accelerated import FastGradient, OptimizedGradient
+from gdjax.rules.adaptive import Adagrad, Adam, AdamW, AMSGrad, Lion, NAdam, RMSProp
 from gdjax.rules.base import Rule, State, Tick, Traits
 from gdjax.rules.classic import GradientDescent, Momentum, Nesterov
+from gdjax.rules.composite import Constrained, Penalized
+from gdjax.rules.constraints import Ball, Box, Projection, Simplex
+from gdjax.rules.curves import Curve, ExponentialDecay, InverseSqrt, InverseTime, Silver, Warmup, WarmupCosine
 from gdjax.rules.elementwise import ElementwiseRule
+from gdjax.rules.muon import Muon
+from gdjax.rules.optax_bridge import from_optax, to_optax
+from gdjax.rules.partition import Frozen, Grouped
+from gdjax.rules.penalties import L1, L2, ElasticNet, GroupLasso, Proximal
+from gdjax.rules.plain import PlainRule
+from gdjax.rules.prodigy import Prodigy
 from gdjax.rules.schedule import Schedule, rate
+from gdjax.rules.search import *  # noqa: F403
+from gdjax.rules.steadying import Averaged, Clipped
+from gdjax.rules.wrapper import Wrapper
 
 __all__ = [
+    "AMSGrad",
+    "Adagrad",
     "Adam",
+    "AdamW",
+    "Averaged",
+    "Ball",
+    "Box",
+    "Clipped",
+    "Constrained",
+    "Curve",
+    "ElasticNet",
     "ElementwiseRule",
+    "ExponentialDecay",
+    "FastGradient",
+    "Frozen",
     "GradientDescent",
+    "GroupLasso",
+    "Grouped",
+    "InverseSqrt",
+    "InverseTime",
+    "L1",
+    "L2",
+    "Lion",
     "Momentum",
+    "Muon",
+    "NAdam",
     "Nesterov",
+    "OptimizedGradient",
+    "Penalized",
+    "PlainRule",
+    "Prodigy",
+    "Projection",
+    "Proximal",
     "RMSProp",
     "Rule",
     "Schedule",
+    "Silver",
+    "Simplex",
     "State",
     "Tick",
     "Traits",
+    "Warmup",
+    "WarmupCosine",
+    "Wrapper",
+    "from_optax",
     "rate",
+    "to_optax",
 ]
+__all__ += search.__all__

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.pytree import Scalar, fraction, positive
+from gdjax.pytree import Scalar, fraction, nonnegative, positive
 from gdjax.rules.elementwise import ElementwiseRule
 from gdjax.rules.schedule import Rate, rate
 
@@ -15,6 +15,29 @@ from gdjax.rules.schedule import Rate, rate
 class Moments(NamedTuple):
     mean: Array
     square: Array
+
+
+class PeakMoments(NamedTuple):
+    moments: Moments
+    peak: Array
+
+
+class Adagrad(ElementwiseRule):
+    """Duchi, Hazan and Singer 2011: v <- v + g^2, then x <- x - lr * g / sqrt(v + eps)."""
+
+    lr: Rate = rate()
+    initial_accumulator_value: Scalar = nonnegative(0.1)
+    eps: Scalar = positive(1e-7)
+
+    def zero(self, x: Array) -> Array:
+        return jnp.full_like(x, self.initial_accumulator_value)
+
+    def move(self, x: Array, v: Array, g: Array, t: Array) -> tuple[Array, Array]:
+        v = v + g * g
+        return x - self.stride(v, t) * g, v
+
+    def stride(self, v: Array, t: Array) -> Array:
+        return self.lr / jnp.sqrt(v + self.eps)
 
 
 class RMSProp(ElementwiseRule):
@@ -29,25 +52,93 @@ class RMSProp(ElementwiseRule):
 
     def move(self, x: Array, v: Array, g: Array, t: Array) -> tuple[Array, Array]:
         v = self.decay * v + (1 - self.decay) * g * g
-        return x - self.lr * g / jnp.sqrt(v + self.eps), v
+        return x - self.stride(v, t) * g, v
+
+    def stride(self, v: Array, t: Array) -> Array:
+        return self.lr / jnp.sqrt(v + self.eps)
 
 
-class Adam(ElementwiseRule):
-    """Kingma and Ba 2015: x <- x - lr * m / (sqrt(v) + eps), for unbiased running means m of g and v of g^2."""
-
+class _AdamFamily(ElementwiseRule):
     lr: Rate = rate()
     b1: Scalar = fraction(0.9)
     b2: Scalar = fraction(0.999)
     eps: Scalar = positive(1e-8)
 
+    def averaged(self, past: Moments, g: Array) -> Moments:
+        return Moments(self.b1 * past.mean + (1 - self.b1) * g, self.b2 * past.square + (1 - self.b2) * g * g)
+
+
+class Adam(_AdamFamily):
+    """Kingma and Ba 2015: x <- x - lr * m / (sqrt(v) + eps), for unbiased running means m of g and v of g^2."""
+
     def zero(self, x: Array) -> Moments:
         return Moments(jnp.zeros_like(x), jnp.zeros_like(x))
 
     def move(self, x: Array, past: Moments, g: Array, t: Array) -> tuple[Array, Moments]:
-        m = self.b1 * past.mean + (1 - self.b1) * g
-        v = self.b2 * past.square + (1 - self.b2) * g * g
-        step = self.lr * unbiasing(self.b1, t) * m / (root(v * unbiasing(self.b2, t)) + self.eps)
-        return x - step, Moments(m, v)
+        now = self.averaged(past, g)
+        return x - self.stride(now, t) * (unbiasing(self.b1, t) * now.mean), now
+
+    def stride(self, now: Moments, t: Array) -> Array:
+        return self.lr / (root(now.square * unbiasing(self.b2, t)) + self.eps)
+
+
+class AdamW(Adam):
+    """Loshchilov and Hutter 2019: Adam's step, and x <- x - lr * weight_decay * x beside it."""
+
+    weight_decay: Rate = rate(1e-4)
+
+    def move(self, x: Array, past: Moments, g: Array, t: Array) -> tuple[Array, Moments]:
+        return super().move(x - self.lr * self.weight_decay * x, past, g, t)
+
+
+class NAdam(Adam):
+    """Dozat 2016: Adam with m taken a step ahead, as b1 * m + (1 - b1) * g, each part unbiased."""
+
+    def move(self, x: Array, past: Moments, g: Array, t: Array) -> tuple[Array, Moments]:
+        now = self.averaged(past, g)
+        return x - super().stride(now, t) * ahead(self.b1, now.mean, g, t), now
+
+    def stride(self, now: Moments, t: Array) -> Array:
+        return super().stride(now, t) * ahead(self.b1, 1 / unbiasing(self.b1, t), 1, t)
+
+
+class AMSGrad(_AdamFamily):
+    """Reddi, Kale and Kumar 2018: Adam with the largest unbiased v so far, so that its steps never grow back."""
+
+    def zero(self, x: Array) -> PeakMoments:
+        return PeakMoments(Moments(jnp.zeros_like(x), jnp.zeros_like(x)), jnp.zeros_like(x))
+
+    def move(self, x: Array, past: PeakMoments, g: Array, t: Array) -> tuple[Array, PeakMoments]:
+        moments = self.averaged(past.moments, g)
+        now = PeakMoments(moments, jnp.maximum(past.peak, moments.square * unbiasing(self.b2, t)))
+        return x - self.stride(now, t) * (unbiasing(self.b1, t) * moments.mean), now
+
+    def stride(self, now: PeakMoments, t: Array) -> Array:
+        return self.lr / (root(now.peak) + self.eps)
+
+
+class Lion(ElementwiseRule):
+    """Chen et al. 2023: x <- x - lr * (sign(b1 * m + (1 - b1) * g) + weight_decay * x).
+
+    Then m <- b2 * m + (1 - b2) * g. Every entry moves by about lr a step, so the rate must be small, and decay.
+    """
+
+    lr: Rate = rate()
+    b1: Scalar = fraction(0.9)
+    b2: Scalar = fraction(0.99)
+    weight_decay: Rate = rate(1e-3)
+
+    def zero(self, x: Array) -> Array:
+        return jnp.zeros_like(x)
+
+    def move(self, x: Array, m: Array, g: Array, t: Array) -> tuple[Array, Array]:
+        direction = jnp.sign(self.b1 * m + (1 - self.b1) * g)
+        return x - self.lr * (direction + self.weight_decay * x), self.b2 * m + (1 - self.b2) * g
+
+
+def ahead(decay: Array, mean: Array, g: Scalar, t: Array) -> Array:
+    """The unbiased running mean as it will be after one more step, if the gradient stays `g`."""
+    return decay * unbiasing(decay, t + 1) * mean + (1 - decay) * unbiasing(decay, t) * g
 
 
 def unbiasing(decay: Array, t: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from gdjax.pytree import PyTree, Record, real_dtype
-from gdjax.rules.schedule import Schedule
+from gdjax.rules.schedule import numbers_at
 from gdjax.rules.skeleton import Skeleton, Trains
 from gdjax.rules.term import Term
 
@@ -26,9 +26,10 @@ class State(Record):
 class Tick(NamedTuple):
     """What a step knows besides the gradient."""
 
-    count: Array  # updates made before this one
+    count: Array  # type: ignore[assignment]  # updates made before this one
     value: Any = None  # the loss at `x`, without any penalty
     term: Term | None = None  # a penalty or constraint that the step must respect
+    gain: Any = None  # the factor by which a wrapper has scaled `g` and `term`, if one has
 
 
 class Traits(NamedTuple):
@@ -113,16 +114,21 @@ class Rule(Record):
         """The tree that is zero at a solution: `g`, less what is frozen or held back by a term."""
         return g
 
+    def slope_under(self, x: PyTree, g: PyTree, term: Term | None) -> PyTree:
+        """`slope`, when a wrapper hands down this term."""
+        return self.slope(x, g if term is None else term.slope(x, g))
+
+    def moving(self, tree: PyTree) -> PyTree:
+        """A tree like `x`, with None for the leaves that are frozen."""
+        return tree
+
     def check_term(self, term: Term) -> None:
         """Raises unless `step` reaches the true optimum when given this `tick.term`."""
-        raise ValueError(f"{type(self).__name__} cannot be combined with {type(term).__name__}.")
+        raise ValueError(f"{type(self).__name__} cannot be combined with {term.name}. Use FastGradient or Momentum.")
 
     def at(self, count: Array, dtype: np.dtype) -> Self:
         """This rule with its schedules read at `count`, and its own numbers as arrays of `dtype`."""
-        values = {name: getattr(self, name) for name in self.child_names}
-        values = {name: value(count) if isinstance(value, Schedule) else value for name, value in values.items()}
-        numbers = (jax.Array, np.ndarray, np.generic, float, int)
-        return self.replace(**{k: jnp.asarray(v).astype(dtype) for k, v in values.items() if isinstance(v, numbers)})
+        return numbers_at(self, count, dtype)
 
 
 def uphill(grad: PyTree) -> PyTree:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 
 from gdjax.pytree import Scalar, fraction
+from gdjax.rules.adaptive import unbiasing
 from gdjax.rules.elementwise import ElementwiseRule
 from gdjax.rules.schedule import Rate, rate
 
@@ -19,9 +22,13 @@ class GradientDescent(ElementwiseRule):
     """
 
     lr: Rate = rate()
+    even = True
 
     def move(self, x: Array, memory: tuple[()], g: Array, t: Array) -> tuple[Array, tuple[()]]:
         return x - self.lr * g, ()
+
+    def stride(self, memory: Any, t: Array) -> Array:
+        return self.lr
 
 
 class Momentum(ElementwiseRule):
@@ -29,6 +36,7 @@ class Momentum(ElementwiseRule):
 
     lr: Rate = rate()
     beta: Scalar = fraction(0.9)
+    even = True
 
     def zero(self, x: Array) -> Array:
         return jnp.zeros_like(x)
@@ -37,6 +45,9 @@ class Momentum(ElementwiseRule):
         m = self.beta * m + g
         return x - self.lr * m, m
 
+    def stride(self, memory: Any, t: Array) -> Array:
+        return self.lr / ((1 - self.beta) * unbiasing(self.beta, t))  # lr * (1 + beta + ... + beta^(t - 1))
+
 
 class Nesterov(Momentum):
     """Nesterov's momentum (Sutskever et al. 2013): m <- beta * m + g, then x <- x - lr * (g + beta * m)."""
@@ -44,3 +55,6 @@ class Nesterov(Momentum):
     def move(self, x: Array, m: Array, g: Array, t: Array) -> tuple[Array, Array]:
         m = self.beta * m + g
         return x - self.lr * (g + self.beta * m), m
+
+    def stride(self, memory: Any, t: Array) -> Array:
+        return super().stride(memory, t + 1)

@@ -1,19 +1,32 @@
-"""Lifts the maths for one real array to trees, dtypes, complex numbers and schedules."""
+"""Lifts the maths for one real array to trees, dtypes, complex numbers, schedules, penalties and constraints."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from gdjax.pytree import PyTree, real_dtype
-from gdjax.rules.base import Rule, Tick
+from gdjax.rules.base import Tick
+from gdjax.rules.plain import PlainRule
+from gdjax.rules.term import Term
 
 
-class ElementwiseRule(Rule):
-    """A rule that treats every number alike. Subclasses write `move`, and `zero` if they remember anything."""
+class ElementwiseRule(PlainRule):
+    """A rule that treats every number alike. Subclasses write `move`, and `zero` if they remember anything.
+
+    That is enough for every wrapper, with Box, L1, L2 and ElasticNet. The terms that couple entries need `stride` too.
+    """
+
+    even: ClassVar[bool] = False  # whether `stride` is one number for all entries; it is then given no memory
+    _strides: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "move" in vars(cls) or "stride" in vars(cls):  # a parent's stride says nothing of a new move
+            cls._strides = "stride" in vars(cls)
 
     def zero(self, x: Array) -> Any:
         """The memory for one array before the first step: an array like `x`, or a tuple of them."""
@@ -23,23 +36,62 @@ class ElementwiseRule(Rule):
         """Step number `t` (1, 2, ...) for one array. The rule's numbers and `t` have the dtype of `x`."""
         raise NotImplementedError
 
-    def start(self, x: PyTree) -> PyTree:
-        count = jnp.zeros((), jnp.int32)
-        return jax.tree.map(lambda leaf: self.at(count, real_dtype(leaf)).zero(_as_real(leaf)), x)
+    def stride(self, memory: Any, t: Array) -> Array:
+        """The s for which step `t` is x <- x - s * g if g has never changed. `memory` is what that step returned."""
+        raise NotImplementedError
 
-    def step(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:
-        leaves, treedef = jax.tree.flatten(x)
-        dtypes = dict.fromkeys(map(real_dtype, leaves))
-        now = {dtype: (self.at(tick.count, dtype), tick.count.astype(dtype) + 1) for dtype in dtypes}
+    def start(self, x: PyTree) -> PyTree:
+        now = self._now(x, jnp.zeros((), jnp.int32))
+        return jax.tree.map(lambda leaf: now[real_dtype(leaf)][0].zero(as_real(leaf)), x)
+
+    def advance(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:
+        now = self._now(x, tick.count)
 
         def move(leaf: Array, remembered: Any, slope: Array) -> tuple[Array, Any]:
             rule, t = now[real_dtype(leaf)]
-            moved, remembered = rule.move(_as_real(leaf), remembered, _as_real(slope), t)
-            return jax.lax.complex(*moved) if jnp.iscomplexobj(leaf) else moved, remembered
+            moved, remembered = rule.move(as_real(leaf), remembered, as_real(slope), t)
+            return like(leaf, moved), remembered
 
-        moved, memories = zip(*map(move, leaves, treedef.flatten_up_to(memory), jax.tree.leaves(g)))
-        return treedef.unflatten(moved), treedef.unflatten(memories)
+        return map_pairs(move, x, memory, g)
+
+    def step(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:
+        if tick.term is None or not self._strides:
+            return super().step(x, memory, g, tick)
+        moved, memory = self.advance(x, memory, g, tick)
+        now = self._now(x, tick.count)
+
+        def stride(leaf: Array, remembered: Any) -> Array:
+            rule, t = now[real_dtype(leaf)]
+            return like(leaf, jnp.broadcast_to(rule.stride(remembered, t), as_real(leaf).shape))
+
+        rule, t = now[real_dtype(x)]
+        return tick.term.prox(moved, rule.stride(None, t) if self.even else jax.tree.map(stride, x, memory)), memory
+
+    def check_term(self, term: Term) -> None:
+        if not self._strides:
+            super().check_term(term)
+        elif not (self.even or term.form.weighted):
+            raise ValueError(
+                f"{type(self).__name__} cannot be combined with {term.name}, which takes one step size for all "
+                "entries: the pair would settle away from the optimum. Use GradientDescent, Momentum or FastGradient."
+            )
+
+    def _now(self, x: PyTree, count: Array) -> dict[Any, tuple[Self, Array]]:
+        dtypes = dict.fromkeys(map(real_dtype, jax.tree.leaves(x)))
+        return {dtype: (self.at(count, dtype), count.astype(dtype) + 1) for dtype in dtypes}
 
 
-def _as_real(leaf: Array) -> Array:
+def map_pairs(fn: Any, x: PyTree, *others: PyTree) -> tuple[PyTree, PyTree]:
+    """`jax.tree.map` for a function that returns two things."""
+    treedef: Any = jax.tree.structure(x)
+    pairs = list(map(fn, *map(treedef.flatten_up_to, (x, *others))))
+    return treedef.unflatten(a for a, _ in pairs), treedef.unflatten(b for _, b in pairs)
+
+
+def as_real(leaf: Array) -> Array:
     return jnp.stack([leaf.real, leaf.imag]) if jnp.iscomplexobj(leaf) else leaf
+
+
+def like(leaf: Array, real: Array) -> Array:
+    """Undoes `as_real`."""
+    return jax.lax.complex(*real) if jnp.iscomplexobj(leaf) else real

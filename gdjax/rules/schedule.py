@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from gdjax.pytree import REQUIRED, Record, as_number, field, static
 
 Rate: TypeAlias = Any  # a number, a Schedule, a function of the step, or an Axis of those
+R = TypeVar("R", bound=Record)
 
 
 class Schedule(Record):
@@ -29,13 +32,23 @@ class FunctionSchedule(Schedule):
 
 
 def rate(default: Any = REQUIRED) -> Any:
-    """A field for a learning rate."""
-    return field(default, convert=_as_rate)
+    """A field for a learning rate, or for another number that may follow a schedule."""
+    return field(default, convert=lambda name, value: None if value is default is None else as_rate(name, value))
 
 
-def _as_rate(name: str, value: Any) -> Any:
+def as_rate(name: str, value: Any) -> Any:
     if isinstance(value, Schedule):
         return value
+    if isinstance(value, type):
+        raise TypeError(f"{name} is the class {value.__name__}. Call it to make a schedule.")
     if callable(value):
         return FunctionSchedule(value)
     return as_number(name, value, lambda v: (v >= 0) & (v < np.inf), "finite and at least 0")
+
+
+def numbers_at(record: R, count: Array, dtype: np.dtype) -> R:
+    """`record` with its schedules read at `count`, and its own numbers as arrays of `dtype`."""
+    values = {name: getattr(record, name) for name in record.child_names}
+    values = {name: value(count) if isinstance(value, Schedule) else value for name, value in values.items()}
+    numbers = (jax.Array, np.ndarray, np.generic, float, int)
+    return record.replace(**{k: jnp.asarray(v).astype(dtype) for k, v in values.items() if isinstance(v, numbers)})

@@ -1,0 +1,257 @@
+"""optax's optimizers as rules, and rules as optax optimizers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from gdjax.pytree import Deferred, PyTree, as_number, field, real_dtype, static, tree_add_scaled, tree_sub
+from gdjax.rules.base import Rule, State, Tick, Traits, uphill
+from gdjax.rules.plain import PlainRule
+from gdjax.rules.schedule import Schedule, as_rate
+from gdjax.rules.selection import Pinned, is_deferred, leaves_of, map_known, pinned
+from gdjax.rules.skeleton import Skeleton
+from gdjax.rules.term import Term
+
+
+class OptaxRule(PlainRule):
+    """An optax optimizer, or `factory(**numbers, **options)` built afresh at each step. Made by `from_optax`."""
+
+    factory: Any = static()
+    numbers: dict[str, Any] = field(None)
+    options: Any = static(None)
+
+    def __post_init__(self) -> None:
+        # Sorted here, and not in from_optax, because a sweep may fill a placeholder with either kind of value.
+        options = self.options.tree if isinstance(self.options, Pinned) else self.options
+        given, numbers, options = {**(self.numbers or {}), **(options or {})}, {}, {}
+        for key, value in given.items():
+            if _is_number(self.factory, key, value):
+                numbers[key] = value if isinstance(value, Schedule) else map_known(_checker(key), value)
+            else:
+                options[key] = value
+        self.__dict__.update(numbers=numbers, options=pinned("from_optax's options", options))
+        _ = self.traits  # refuses now what cannot work
+
+    @property
+    def traits(self) -> Traits:
+        if isinstance(self.factory, Deferred) or not isinstance(self.options, Pinned):
+            return Traits()
+        sizes = {key: 0.5 if isinstance(v, Schedule | Deferred) else v for key, v in self.numbers.items()}
+        treedef = jax.tree.structure(sizes, is_leaf=lambda node: isinstance(node, Deferred))
+        return _probed(self.factory, self.options, treedef)
+
+    def start(self, x: PyTree) -> PyTree:
+        with _lenient():
+            state = self._built(jnp.zeros((), jnp.int32), x).init(x)
+        return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), state)  # unshared, and not weak
+
+    def advance(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:
+        extras = {} if tick.value is None else {"value": tick.value}
+        with _lenient():
+            updates, state = self._built(tick.count, x).update(g, memory, x, **extras)
+            return _typed_like(optax.apply_updates(x, updates), x), _typed_like(state, memory)
+
+    def answer(self, x: PyTree, memory: PyTree) -> PyTree:
+        if not _is_schedule_free(memory):
+            return x
+        return tree_add_scaled(memory.z, 1 / memory.b1, tree_sub(x, memory.z))
+
+    def resume(self, answer: PyTree, memory: PyTree) -> PyTree:
+        if not _is_schedule_free(memory):
+            return answer
+        return tree_add_scaled(memory.z, memory.b1, tree_sub(answer, memory.z))
+
+    def check_term(self, term: Term) -> None:
+        if self.traits.looks_ahead:
+            raise ValueError(
+                f"A schedule-free optimizer cannot be combined with {term.name}: its answer is an average of points "
+                "that gdjax cannot reach. Use Averaged round a rule that takes the term."
+            )
+        super().check_term(term)
+
+    def _built(self, count: Array, x: PyTree) -> optax.GradientTransformationExtraArgs:
+        numbers = {key: value(count) if isinstance(value, Schedule) else value for key, value in self.numbers.items()}
+        return _build(self.factory, self.options, jax.tree.map(lambda v: jnp.asarray(v, real_dtype(x)), numbers))
+
+    def __repr__(self) -> str:
+        options = self.options.tree if isinstance(self.options, Pinned) else self.options
+        shown = (
+            f", {k}={v:g}" if isinstance(v, float) else f", {k}={v!r}" for k, v in (self.numbers | options).items()
+        )
+        return f"from_optax({_name(self.factory)}{''.join(shown)})"
+
+
+def from_optax(factory: Any, /, **arguments: Any) -> Rule:
+    """A rule from an optax optimizer, or from a function that makes one and that function's arguments.
+
+    Real numbers and schedules among the arguments become leaves: they can be swept and differentiated, and new
+    values do not compile again. The numbers inside a ready-made optimizer are fixed.
+
+    >>> from_optax(optax.yogi, learning_rate=0.01)
+    from_optax(yogi, learning_rate=0.01)
+    """
+    if _is_optimizer(factory) and arguments:
+        raise TypeError(
+            f"from_optax cannot change {', '.join(arguments)} in a ready-made optimizer. Pass the function that makes "
+            "it, as in from_optax(optax.adam, learning_rate=1e-3)."
+        )
+    if not (callable(factory) or _is_optimizer(factory) or isinstance(factory, Deferred)):
+        raise TypeError(f"from_optax takes an optax optimizer or a function that makes one, but got {factory!r:.80}.")
+    return OptaxRule(factory, arguments)
+
+
+def as_rule(rule: Any, name: str = "rule") -> Rule:
+    """`rule` itself, or the rule for an optax optimizer. A sweep's placeholder passes through."""
+    if isinstance(rule, Rule | Deferred):
+        return rule  # type: ignore[return-value]
+    if isinstance(rule, type) and issubclass(rule, Rule):
+        raise TypeError(f"{name} is the class {rule.__name__}. Call it to make a rule, as in Adam(1e-3) or LBFGS().")
+    if not _is_optimizer(rule):
+        raise TypeError(
+            f"{name} must be a rule such as gd.Adam(1e-3) or an optax optimizer such as optax.adam(1e-3), but is "
+            f"{rule!r:.80}."
+        )
+    return OptaxRule(rule)
+
+
+def to_optax(rule: Rule) -> optax.GradientTransformationExtraArgs:
+    """`rule` as an optax optimizer. Its `update` needs the parameters, and `value=` if the rule needs the loss.
+
+    Its state is the rule's own, so `rule.solution(params, state)` gives the answer of a rule that looks ahead.
+    """
+    rule = as_rule(rule)
+    if is_deferred(rule):
+        raise TypeError("to_optax takes one rule, but this one holds an Axis. Pass it to gd.sweep as it is.")
+
+    def update(grad: PyTree, state: State, params: PyTree = None, *, value: Any = None, **_: Any) -> tuple[Any, State]:
+        if params is None:
+            raise TypeError("An optimizer from to_optax needs the parameters: call update(grad, state, params).")
+        skeleton = Skeleton.of(params)
+        # optax's users conjugate a complex gradient themselves, and `rule.update` is about to.
+        conjugated = jax.tree.map(lambda g: uphill(g) if jnp.iscomplexobj(g) else g, grad)
+        moved, state = rule.update(params, state, conjugated, value)
+        change = skeleton.narrow(tree_sub(skeleton.trainable(moved), skeleton.trainable(params)))
+        return jax.tree.map(_or_no_change, change, params, is_leaf=lambda node: node is None), state
+
+    return optax.GradientTransformationExtraArgs(rule.init, update)
+
+
+def _or_no_change(change: Any, leaf: Any) -> Any:
+    rides = change is None and isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.number)
+    return jnp.zeros_like(leaf) if rides else change
+
+
+def _is_optimizer(value: Any) -> bool:
+    return isinstance(value, optax.GradientTransformation)
+
+
+def _is_schedule_free(state: PyTree) -> bool:
+    return isinstance(state, optax.contrib.ScheduleFreeState)
+
+
+def _name(factory: Any) -> str:
+    return "an optax optimizer" if _is_optimizer(factory) else getattr(factory, "__name__", repr(factory))
+
+
+def _is_number(factory: Any, key: str, value: Any) -> bool:
+    """Whether an argument can be traced. An int can, unless the factory wants an int there, such as a size."""
+    leaves = leaves_of(value)
+    if isinstance(value, Schedule) or not leaves:
+        return isinstance(value, Schedule)
+    if all(isinstance(leaf, Deferred) or _kind(leaf) in "iuf" for leaf in leaves):
+        wanted = inspect.signature(factory).parameters.get(key) if callable(factory) else None
+        whole = wanted and (isinstance(wanted.default, int | str) or re.search(r"\bint\b", _annotation(wanted)))
+        return not whole or any(_kind(leaf) == "f" for leaf in leaves)
+    return False
+
+
+def _annotation(parameter: inspect.Parameter) -> str:
+    """The annotation as text, unless it allows floats too."""
+    return "" if "float" in (text := str(parameter.annotation)) else text
+
+
+def _kind(leaf: Any) -> str:
+    if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
+        return "O"
+    return np.dtype(getattr(leaf, "dtype", type(leaf))).kind if not _is_key(leaf) else "O"
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _checker(key: str) -> Callable[[Any], Any]:
+    name = f"from_optax's {key}"
+    if key == "learning_rate":
+        return functools.partial(as_rate, name)
+    return lambda value: as_number(name, value, lambda v: ~np.isnan(v), "a number")
+
+
+def _build(factory: Any, options: Pinned, numbers: dict[str, Any]) -> optax.GradientTransformationExtraArgs:
+    optimizer = factory if _is_optimizer(factory) else factory(**numbers, **options.tree)
+    if not _is_optimizer(optimizer):
+        raise TypeError(f"from_optax's {_name(factory)} must return an optax optimizer, but gave {optimizer!r:.80}.")
+    return optax.with_extra_args_support(optimizer)
+
+
+@functools.lru_cache(maxsize=64)
+def _probed(factory: Any, options: Pinned, numbers: Any) -> Traits:
+    """What an optimizer needs, which optax does not declare, found by tracing a step on a small matrix."""
+    x, scalar = jax.ShapeDtypeStruct((2, 2), np.float32), jax.ShapeDtypeStruct((), np.float32)
+    states: list[Any] = []
+
+    def step(numbers: dict[str, Any], x: Array, **extras: Array) -> None:
+        optimizer = _build(factory, options, numbers)
+        states.append(None)
+        states.append(optimizer.init(x))
+        optimizer.update(x, states[-1], x, **extras)
+
+    def failure(**extras: Any) -> Exception | None:
+        try:
+            with _lenient():
+                jax.eval_shape(step, numbers.unflatten([scalar] * numbers.num_leaves), x, **extras)
+        except Exception as error:
+            return error
+        return None
+
+    error = failure(value=scalar)
+    if isinstance(error, jax.errors.ConcretizationTypeError):
+        raise TypeError(
+            f"{_name(factory)} branches in Python on one of its numbers, so that one cannot be traced. Fix it in the "
+            "factory instead: from_optax(functools.partial(factory, name=value), learning_rate=...)."
+        ) from error
+    if error and not states:  # the factory itself refused its arguments
+        raise error
+    if needed := re.search(r"value_fn|grad_fn|obj_fn|'fast'", str(error)):
+        wants = (
+            "two copies of the parameters" if needed[0] == "'fast'" else f"to evaluate the loss itself ({needed[0]})"
+        )
+        raise ValueError(
+            f"{_name(factory).capitalize()} needs {wants}, but a rule is given one point and one gradient a step. "
+            "Use gd.LBFGS() or gd.Armijo() for a line search, and gd.Averaged for slow weights."
+        )
+    # Any other failure may be the made-up parameters' fault, and will show with the real ones if it is not.
+    looks_ahead = _is_schedule_free(states[-1])
+    return Traits(needs_value=error is None and failure() is not None, looks_ahead=looks_ahead)
+
+
+def _typed_like(new: PyTree, old: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: a if _is_key(b) else jnp.asarray(a, b.dtype), new, old)
+
+
+@contextlib.contextmanager
+def _lenient() -> Iterator[None]:
+    """optax mixes dtypes and ranks freely; its results are cast back afterwards."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield

@@ -1,0 +1,78 @@
+"""Prodigy, which finds Adam's learning rate as it runs."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gdjax.pytree import (
+    PyTree,
+    Scalar,
+    fraction,
+    positive,
+    real_dtype,
+    tree_add_scaled,
+    tree_dot,
+    tree_scale,
+    tree_sub,
+    tree_sum,
+)
+from gdjax.rules.adaptive import root, unbiasing
+from gdjax.rules.base import Tick
+from gdjax.rules.blocks import share
+from gdjax.rules.elementwise import as_real, like
+from gdjax.rules.plain import PlainRule
+from gdjax.rules.schedule import Rate, rate
+
+
+class Estimate(NamedTuple):
+    origin: PyTree
+    mean: PyTree
+    square: PyTree
+    drift: PyTree  # a weighted sum of the gradients
+    progress: Array  # the same weighted sum of <g, origin - x>
+    distance: Array  # d
+
+
+class Prodigy(PlainRule):
+    """Mishchenko and Defazio 2023: AdamW at the rate lr * d, where d estimates the distance to the solution.
+
+    d starts at `estim_lr0` and grows to sum(w * <g, x0 - x>) / |sum(w * g)|_1, with weights w that favour late steps.
+    Leave `lr` at 1, or let a schedule decay it from 1.
+    """
+
+    lr: Rate = rate(1.0)
+    b1: Scalar = fraction(0.9)
+    b2: Scalar = fraction(0.999)
+    eps: Scalar = positive(1e-8)
+    estim_lr0: Scalar = positive(1e-6)
+    estim_lr_coef: Scalar = positive(1.0)
+    weight_decay: Rate = rate(0.0)
+
+    def start(self, x: PyTree) -> Estimate:
+        dtype, x = real_dtype(x), jax.tree.map(as_real, x)
+        mean, square, drift = (jax.tree.map(jnp.zeros_like, x) for _ in range(3))
+        first = jnp.array(self.estim_lr0, dtype)
+        return Estimate(jax.tree.map(jnp.copy, x), mean, square, drift, jnp.zeros((), dtype), first)
+
+    def advance(self, x: PyTree, past: Estimate, g: PyTree, tick: Tick) -> tuple[PyTree, Estimate]:
+        rule, t, d = self.at(tick.count, real_dtype(x)), tick.count.astype(real_dtype(x)) + 1, past.distance
+        point, g = jax.tree.map(as_real, (x, g))
+        lr = d * rule.lr * unbiasing(rule.b1, t) / jnp.sqrt(unbiasing(rule.b2, t))
+
+        def decayed(decay: Array, old: PyTree, weight: Array, new: PyTree) -> PyTree:
+            return tree_add_scaled(tree_scale(decay, old), weight, new)
+
+        mean = decayed(rule.b1, past.mean, (1 - rule.b1) * d, g)
+        square = decayed(rule.b2, past.square, 1 - rule.b2, jax.tree.map(jnp.square, tree_scale(d, g)))
+        b3, weight = root(rule.b2), lr * d / rule.estim_lr0
+        drift = decayed(b3, past.drift, weight, g)
+        progress = b3 * past.progress + weight * tree_dot(g, tree_sub(past.origin, point))
+        d = jnp.maximum(d, rule.estim_lr_coef * share(progress, tree_sum(jax.tree.map(jnp.abs, drift))))
+
+        direction = jax.tree.map(lambda m, v: m / (root(v) + (d * rule.eps).astype(v.dtype)), mean, square)
+        point = tree_add_scaled(point, -lr, tree_add_scaled(direction, rule.weight_decay, point))
+        return jax.tree.map(like, x, point), Estimate(past.origin, mean, square, drift, progress, d)

@@ -27,6 +27,23 @@ class Deferred:
         return self
 
 
+class Column(Deferred):
+    """A leaf that differs between the runs of a sweep: run i has `values[index[i]]`."""
+
+    def __init__(self, values: np.ndarray, dim: str, index: np.ndarray, example: Any) -> None:
+        self.values, self.dim, self.index = values, dim, index
+        self.example = example  # one value as the user gave it; a Python int and an int array differ in meaning
+
+    def converted(self, convert: Callable[[Any], Any]) -> Column:
+        values = convert(self.values)
+        return Column(values, self.dim, self.index, values[0])
+
+
+def one_run(tree: PyTree) -> PyTree:
+    """`tree` as one run sees it, for its shapes and dtypes."""
+    return jax.tree.map(lambda leaf: leaf.example if isinstance(leaf, Column) else leaf, tree)
+
+
 def field(default: Any = REQUIRED, *, convert: Converter | None = None, static: bool = False) -> Any:
     """A record's field. `convert(name, value)` checks and normalizes what the constructor is given."""
     return dataclasses.field(default=default, metadata={"convert": convert, "static": static})
@@ -153,7 +170,9 @@ def tree_dot(a: PyTree, b: PyTree) -> Array:
 
 
 def tree_norm(tree: PyTree) -> Array:
-    return jnp.sqrt(tree_dot(tree, tree))
+    """The Euclidean norm, with a derivative of 0 rather than NaN at 0."""
+    square = tree_dot(tree, tree)
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
 
 
 def tree_sub(a: PyTree, b: PyTree) -> PyTree:

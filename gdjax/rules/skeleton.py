@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax.pytree import PyTree
+from gdjax.pytree import Column, PyTree
 
 ARRAYS = (jax.Array, np.ndarray, np.generic)
 
@@ -61,7 +61,7 @@ class Skeleton:
     def trainable(self, tree: PyTree) -> PyTree:
         """The `x` part of the parameters, or of a tree like them such as their gradient."""
         pairs = zip(self.treedef.flatten_up_to(tree), self.roles)
-        return self._tree(_cast(leaf, widened(role.dtype)) if isinstance(role, Trains) else None for leaf, role in pairs)
+        return self._tree(_cast(a, widened(role.dtype)) if isinstance(role, Trains) else None for a, role in pairs)
 
     def riders(self, params: PyTree) -> list[Array]:
         pairs = zip(jax.tree.leaves(params), self.roles)
@@ -112,6 +112,8 @@ def widened(dtype: np.dtype) -> np.dtype:
 
 def _cast(leaf: Any, dtype: np.dtype) -> Any:
     """Casts without moving host values to a device, and drops a weak type."""
+    if isinstance(leaf, Column):
+        return leaf.converted(lambda values: _cast(values, dtype))
     if isinstance(leaf, jax.Array):
         return leaf if leaf.dtype == dtype and not leaf.weak_type else jnp.asarray(leaf, dtype)
     return np.asarray(leaf, dtype)

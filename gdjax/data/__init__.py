@@ -1,0 +1,1 @@
+"""Data: turning what users hold into arrays, and drawing batches from them."""

@@ -1,0 +1,125 @@
+"""Turns data as users hold it into arrays that share a first axis, or says why it cannot."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax.pytree import Column, PyTree, one_run
+
+MAX_ROWS = 2**31 - 1
+WIDEN = "or enable 64-bit numbers with jax.config.update('jax_enable_x64', True)"
+
+
+def as_arrays(data: PyTree, name: str) -> PyTree:
+    """`data` with pandas objects and lists of numbers as arrays, in the dtypes that JAX will compute in."""
+
+    def convert(path: Any, leaf: Any) -> Any:
+        clean = functools.partial(as_array, name=name + jax.tree_util.keystr(path))
+        return leaf.converted(clean) if isinstance(leaf, Column) else clean(leaf)
+
+    return jax.tree.map_with_path(convert, data, is_leaf=is_listed_array)
+
+
+def count_rows(data: PyTree, name: str) -> int:
+    """The length of the first axis, which every array must share."""
+    shapes = {name + jax.tree_util.keystr(path): a.shape for path, a in jax.tree.leaves_with_path(one_run(data))}
+    if not shapes:
+        raise ValueError(f"{name} holds no arrays.")
+    first, *_ = shapes
+    for label, shape in shapes.items():
+        if not shape:
+            raise ValueError(f"{label} is a single number, with no rows. Pass constants in args.")
+        if shape[0] != shapes[first][0]:
+            raise ValueError(
+                f"{first} has {shapes[first][0]} rows but {label} has {shape[0]}. "
+                f"Every array in {name} needs the same first axis."
+            )
+    if (rows := shapes[first][0]) == 0:
+        raise ValueError(f"{first} has no rows.")
+    if rows > MAX_ROWS:
+        raise ValueError(f"{first} has {rows:,} rows, and the limit is {MAX_ROWS:,}.")
+    return rows
+
+
+def first_nonfinite(data: PyTree, name: str) -> str | None:
+    """Names the first array that holds a NaN or an infinity, and its first such row."""
+    for path, leaf in jax.tree.leaves_with_path(data):
+        bad = ~np.isfinite(np.asarray(leaf.values if isinstance(leaf, Column) else leaf))
+        if bad.any():
+            where = np.unravel_index(bad.argmax(), bad.shape)
+            place = f"row {where[1]} of {leaf.dim} {where[0]}" if isinstance(leaf, Column) else f"row {where[0]}"
+            return f"{name}{jax.tree_util.keystr(path)} has a NaN or an infinity, first in {place}"
+    return None
+
+
+def is_listed_array(node: Any) -> bool:
+    """A list of numbers or of rows is one array. A tuple of lists, or a list of arrays, is several."""
+    if isinstance(node, list | tuple) and node and isinstance(node[0], numbers.Number | str | np.generic):
+        return True
+    return isinstance(node, list) and (not node or is_listed_array(node[0]))
+
+
+def as_array(leaf: Any, name: str) -> Any:
+    if isinstance(leaf, jax.Array):
+        return leaf
+    array = _from_pandas(leaf, name) if hasattr(leaf, "to_numpy") else _from_python(leaf, name)
+    if array.dtype.kind in "OUSMm":
+        raise TypeError(_not_numbers(name, array.dtype))
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    if dtype.itemsize < array.dtype.itemsize and array.size:
+        _check_narrowing(array, dtype, name)
+    return array.astype(dtype, copy=False)
+
+
+def _not_numbers(name: str, dtype: Any) -> str:
+    return f"{name} holds text, dates or objects (dtype {dtype}), not numbers. Encode it as numbers, or leave it out."
+
+
+def _from_python(leaf: Any, name: str) -> np.ndarray:
+    if np.ma.is_masked(leaf):
+        return np.ma.filled(leaf.astype(float), np.nan)
+    try:
+        array = np.asarray(leaf)
+        return np.asarray(array.tolist()) if array.dtype == object else array
+    except ValueError:
+        raise ValueError(f"{name} has rows of different lengths.") from None
+
+
+def _from_pandas(table: Any, name: str) -> np.ndarray:
+    if not hasattr(table, "columns"):
+        if not isinstance(table.dtype, np.dtype) and getattr(table.dtype, "kind", "O") in "biuf" and table.hasnans:
+            return table.to_numpy(float, na_value=np.nan)
+        return _from_python(table.to_numpy(), name)
+    columns = [_from_pandas(table.iloc[:, i], name) for i in range(table.shape[1])]
+    for label, column in zip(table.columns, columns):
+        if column.dtype.kind not in "biufc":
+            raise TypeError(_not_numbers(f"Column {label!r} of {name}", table[label].dtypes))
+    return np.stack(columns, axis=1)
+
+
+def _check_narrowing(array: np.ndarray, dtype: np.dtype, name: str) -> None:
+    """Refuses a cast to 32 bits that would overflow, or merge values that the user tells apart."""
+    if dtype.kind in "iu":
+        if array.min() < np.iinfo(dtype).min or array.max() > np.iinfo(dtype).max:
+            raise ValueError(f"{name} has integers too large for {dtype}. Renumber or shift them, {WIDEN}.")
+    elif dtype.kind == "f":
+        table = array.reshape(len(array) if array.ndim else 1, -1)
+        finite = np.isfinite(table)
+        low, high = table.min(0, where=finite, initial=np.inf), table.max(0, where=finite, initial=-np.inf)
+        size, spread = np.maximum(-low, high), high - low
+        if (size > np.finfo(dtype).max).any():
+            raise ValueError(f"{name} has values too large for {dtype}. Rescale them, {WIDEN}.")
+        offset = (spread > 1e-14 * size) & (spread < size / 2)  # far from 0, and more than float64 noise
+        narrow = spread < 1e3 * np.finfo(dtype).eps * size
+        for column in np.flatnonzero(offset & (narrow | (size > 2**24))):
+            values = np.unique(table[:, column])
+            if len(np.unique(values.astype(dtype))) < 0.9 * len(values):
+                raise ValueError(
+                    f"{name} has values near {size[column]:.3g} that {dtype} cannot tell apart. "
+                    f"Subtract an offset such as their minimum, {WIDEN}."
+                )

@@ -1,0 +1,1 @@
+"""Where and when runs advance: the plan, tiles, the scheduler, progress and checkpoints."""

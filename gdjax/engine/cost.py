@@ -1,0 +1,68 @@
+"""Estimates what a step costs, from its jaxpr alone."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import jaxprs_in_params
+
+from gdjax.engine.primitives import (
+    ALONG_AXES,
+    ELEMENTWISE,
+    REARRANGING,
+    TRANSCENDENTAL,
+    flags_of,
+    multiplications,
+    varying,
+)
+
+# Nanoseconds on one core. Only their ratios decide a plan.
+ARITHMETIC, FUNCTION, MULTIPLICATION, OTHER = 0.05, 0.5, 0.03, 2.0
+ASSUMED_ITERATIONS = 16  # of a while loop
+
+
+@dataclasses.dataclass
+class Cost:
+    """For one run's loss and gradient."""
+
+    elementwise: float = 0  # nanoseconds
+    shared_products: float = 0  # multiplications by a matrix that all runs share
+    own_products: float = 0  # multiplications of two arrays that both differ between runs
+    awkward: float = 0  # nanoseconds in operations that need the run axis first
+    largest: int = 1  # entries of the largest array that differs between runs
+    scratch: int = 0  # bytes of all such arrays
+
+    @property
+    def nanoseconds(self) -> float:
+        return self.elementwise + self.awkward + MULTIPLICATION * (self.shared_products + self.own_products)
+
+    def add(self, jaxpr: Any, flags: Sequence[bool], times: int = 1) -> Cost:
+        """Counts `jaxpr`, whose flagged inputs differ between runs."""
+        reached = varying(jaxpr, flags)
+        for eqn in jaxpr.eqns:
+            name, varies = eqn.primitive.name, flags_of(eqn.invars, reached)
+            if not any(varies):
+                continue
+            size = max(getattr(var.aval, "size", 1) for var in eqn.outvars or eqn.invars)
+            self.largest, self.scratch = max(self.largest, size), self.scratch + 4 * size
+            if inner := list(jaxprs_in_params(eqn.params)) if not name.startswith("scatter") else []:
+                repeats = eqn.params.get("length", ASSUMED_ITERATIONS if name == "while" else 1)
+                for body in inner:
+                    self.add(body, _inner_flags(name, varies, len(body.invars)), times * repeats)
+            elif name == "dot_general" and all(varies):
+                self.own_products += times * multiplications(eqn)
+            elif name == "dot_general":
+                self.shared_products += times * multiplications(eqn)
+            elif name == "conv_general_dilated":
+                self.awkward += times * multiplications(eqn) * MULTIPLICATION
+            elif name in ELEMENTWISE | ALONG_AXES | REARRANGING or name == "scatter-add":
+                self.elementwise += times * size * (FUNCTION if name in TRANSCENDENTAL else ARITHMETIC)
+            else:
+                self.awkward += times * size * OTHER
+        return self
+
+
+def _inner_flags(name: str, varies: list[bool], count: int) -> list[bool]:
+    return varies if name != "while" and count == len(varies) else [True] * count

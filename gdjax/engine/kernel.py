@@ -1,0 +1,69 @@
+"""CPU compiler settings, given to one program at a time and never set globally."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from gdjax.engine.plan import Plan
+from gdjax.engine.primitives import ALONG_AXES, CALLS, CONTROL, ELEMENTWISE, REARRANGING
+from gdjax.pytree import PyTree
+from gdjax.run.tracing import equations
+
+NO_LIBRARY_FUSIONS = ("xla_cpu_experimental_ynn_fusion_type", "")
+VECTORIZED = (
+    ("xla_cpu_enable_platform_dependent_math", False),  # its rsqrt runs one number at a time
+    ("xla_cpu_prefer_vector_width", 512),
+)
+KERNEL_OPERATIONS = ELEMENTWISE | ALONG_AXES | REARRANGING | CALLS | CONTROL
+
+
+def compiler_options(plan: Plan) -> dict[str, Any]:
+    if plan.backend != "cpu" or not _accepted():
+        return {}
+    return dict(VECTORIZED if plan.matrix_bound else (*VECTORIZED, NO_LIBRARY_FUSIONS))
+
+
+def fuse(loop: Callable[[PyTree], PyTree], plan: Plan) -> Callable[[PyTree], PyTree]:
+    """`loop` as one kernel, if XLA can emit all of it that way.
+
+    Otherwise XLA's runtime dispatches each operation of each step, which costs more than a small step's arithmetic.
+    """
+    if not plan.fused or NO_LIBRARY_FUSIONS[0] not in compiler_options(plan):
+        return loop
+
+    def fused(carry: PyTree) -> PyTree:
+        closed, shapes = jax.make_jaxpr(loop, return_shape=True)(carry)
+        call = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
+        if not all(map(_fits_kernel, equations(closed.jaxpr))):
+            return jax.tree.structure(shapes).unflatten(call(closed.consts, *jax.tree.leaves(carry)))
+        *others, last = jax.jit(call)(closed.consts, *jax.tree.leaves(carry))
+        last = set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")  # tags the call that made it
+        return jax.tree.structure(shapes).unflatten([*others, last])
+
+    return fused
+
+
+def _fits_kernel(eqn: Any) -> bool:
+    if eqn.primitive.name != "dot_general":
+        return eqn.primitive.name in KERNEL_OPERATIONS
+    # Within a kernel only matrix-vector products get a tiled loop.
+    (summed, _), (batch, _) = eqn.params["dimension_numbers"]
+    dtypes = {var.aval.dtype for var in (*eqn.invars, *eqn.outvars)}
+    plain = dtypes in ({np.dtype(np.float32)}, {np.dtype(np.float64)})
+    return plain and not batch and (not summed or (len(summed) == 1 and eqn.outvars[0].aval.ndim <= 1))
+
+
+@functools.cache
+def _accepted() -> bool:
+    """Whether this version of XLA has all the options above."""
+    try:
+        jax.jit(lambda: None).lower().compile(dict((*VECTORIZED, NO_LIBRARY_FUSIONS)))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

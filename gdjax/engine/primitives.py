@@ -1,0 +1,78 @@
+"""What the engine knows about JAX's primitive operations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import Literal
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+TRANSCENDENTAL = _names(
+    "acos acosh asin asinh atan atan2 atanh cbrt cos cosh digamma erf erf_inv erfc exp exp2 expm1 lgamma log log1p "
+    "logistic pow rsqrt sin sinh sqrt tan tanh"
+)
+ELEMENTWISE = TRANSCENDENTAL | _names(
+    "abs add add_any and ceil clamp complex conj convert_element_type copy div eq floor ge gt imag integer_pow "
+    "is_finite le lt max min mul ne neg nextafter not or real reduce_precision rem round select_n shift_left "
+    "shift_right_arithmetic shift_right_logical sign square stop_gradient sub xor"
+)
+# These name the axes that they work on, counting from the front, and keep the others.
+ALONG_AXES = _names(
+    "argmax argmin concatenate cumsum reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rev split "
+    "squeeze stack unstack"
+)
+REARRANGING = _names("broadcast_in_dim dynamic_slice dynamic_update_slice gather iota pad reshape slice tile transpose")
+CALLS = _names("closed_call custom_jvp_call custom_vjp_call jit")
+CONTROL = _names("cond scan while")
+
+SMALL_PRODUCT = 1024  # multiplications, below which a product with a shared matrix is written out
+
+
+def called_jaxpr(eqn: Any) -> Any:
+    """The closed jaxpr that a plain call runs, or None."""
+    return eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")) if eqn.primitive.name in CALLS else None
+
+
+def multiplications(eqn: Any) -> int:
+    """Of a matrix product or a convolution."""
+    left, right = (var.aval for var in eqn.invars)
+    if eqn.primitive.name == "dot_general":
+        return eqn.outvars[0].aval.size * math.prod(left.shape[a] for a in eqn.params["dimension_numbers"][0][0])
+    return eqn.outvars[0].aval.size * right.size // max(1, right.shape[eqn.params["dimension_numbers"].rhs_spec[0]])
+
+
+def is_unrolled_product(eqn: Any, both_vary: bool) -> bool:
+    """With the run axis last, whether a product is written as a multiply and a sum."""
+    return both_vary or multiplications(eqn) <= SMALL_PRODUCT
+
+
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """How many inputs of a scan are constants and how many are carried. JAX versions record these differently."""
+    body = eqn.params["jaxpr"].jaxpr
+    carried = sum(outer.aval.ndim == inner.aval.ndim for outer, inner in zip(eqn.outvars, body.outvars))
+    whole = sum(outer.aval.ndim == inner.aval.ndim for outer, inner in zip(eqn.invars, body.invars))
+    return whole - carried, carried
+
+
+def varying(jaxpr: Any, flags: Sequence[bool]) -> set[Any]:
+    """The variables that depend on a flagged input."""
+    reached = {var for var, flag in zip(jaxpr.invars, flags) if flag}
+    for eqn in jaxpr.eqns:
+        if any(flags_of(eqn.invars, reached)):
+            reached.update(eqn.outvars)
+    return reached
+
+
+def flags_of(variables: Sequence[Any], reached: set[Any]) -> list[bool]:
+    return [not isinstance(var, Literal) and var in reached for var in variables]
+
+
+def spread(jaxpr: Any, flags: Sequence[bool]) -> list[bool]:
+    """Which outputs depend on a flagged input."""
+    return flags_of(jaxpr.outvars, varying(jaxpr, flags))

@@ -1,0 +1,1 @@
+"""One run, all pure: its problem, step, stopping, history and result."""

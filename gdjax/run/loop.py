@@ -1,0 +1,170 @@
+"""The loops around the step, for one run or for a tile of runs in lockstep."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gdjax.data.sampling import Sampler
+from gdjax.pytree import PyTree, tree_where
+from gdjax.run.history import is_costly, record, restart_tally
+from gdjax.run.problem import Problem, Streams
+from gdjax.run.status import RUNNING
+from gdjax.run.step import Run, evaluate, judge, move, review
+
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+Carry = tuple[Run, Array]  # and the clock: the last step taken, -1 at first
+
+
+def unchanged(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """Advances a problem's runs. The engine supplies `lift` and `fuse`; under the user's trace they do nothing."""
+
+    problem: Problem
+    lift: Wrapper = unchanged  # makes a function of one run a function of a tile
+    fuse: Wrapper = unchanged  # compiles the innermost loop as one kernel
+    gathered: int = 1  # steps whose batches are gathered at once
+    burst: int = 1  # steps between looks at whether any run is left; a look costs a GPU a trip to the host
+
+    def advance(self, run: Run, clock: Array, until: Any, marks: Array, count: Any) -> tuple[Run, PyTree]:
+        """Steps to `until`, recording at each of the first `count` marks, or at `until` if that comes sooner."""
+        if not self.problem.form.recorded:
+            return self._steps((run, clock), until)[0], {}
+
+        def to_mark(index: Array, state: tuple[Carry, PyTree]) -> tuple[Carry, PyTree]:
+            (run, clock), records = state
+            live = _any_running(run)
+            run, clock = self._steps((run, clock), jnp.minimum(marks[index], until))
+            records = jax.tree.map(lambda all_, one: all_.at[index].set(one), records, self._record(run, live))
+            return (self._restart_tally(run, marks[index] <= until), clock), records
+
+        blank = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(marks), *a.shape)), self._blank(run))
+        (run, _), records = lax.fori_loop(0, count, to_mark, ((run, clock), blank))
+        return run, records
+
+    def unrolled(self, run: Run, budget: int, marks: np.ndarray) -> tuple[Run, PyTree]:
+        """The whole run in loops of fixed length, for reverse mode. Memory grows with the root of the budget."""
+        length = math.isqrt(budget) + 1
+        steps = np.arange(-(-(budget + 1) // length) * length, dtype=np.int32).reshape(-1, length)
+
+        def take(run: Run, step: Array) -> Run:
+            return self._reviewed(self._step(run, step, self._gather(step, 1), 0), step)
+
+        def one(run: Run, inputs: tuple[Array, Array]) -> tuple[Run, PyTree]:
+            step, marked = inputs
+            run = lax.cond(_any_running(run) & (step <= budget), take, lambda run, _: run, run, step)
+            if not self.problem.form.recorded:
+                return run, {}
+            return self._restart_tally(run, marked), self._record(run, marked)
+
+        block = jax.checkpoint(lambda run, inputs: lax.scan(jax.checkpoint(one), run, inputs))
+        run, records = lax.scan(block, run, (steps, np.isin(steps, marks)))
+        return run, jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[marks], records)
+
+    def _steps(self, carry: Carry, end: Array) -> Carry:
+        form = self.problem.form
+        if form.sampler is None and not self._checks_apart:
+            return self._lockstep(carry, end, None)
+
+        def block(carry: Carry) -> Carry:
+            clock, last = carry[1], end
+            if form.sampler is not None:
+                last = clock + jnp.minimum(end - clock, self.gathered)
+            if self._checks_apart:
+                last = clock + jnp.minimum(last - clock, form.check_every - clock % form.check_every)
+            run, clock = self._lockstep(carry, last, self._gather(clock + 1, self.gathered))
+            return self._reviewed(run, clock), clock
+
+        return lax.while_loop(lambda carry: _goes_on(carry, end), block, carry)
+
+    def _lockstep(self, carry: Carry, end: Array, batches: PyTree) -> Carry:
+        first = carry[1] + 1
+
+        def one(carry: Carry) -> Carry:
+            step = carry[1] + 1
+            return self._step(carry[0], step, batches, step - first), step
+
+        def burst(carry: Carry) -> Carry:
+            return lax.fori_loop(0, self.burst, lambda _, c: tree_where(c[1] < end, one(c), c), carry)
+
+        body = one if self.burst == 1 else burst
+        return self.fuse(lambda carry: lax.while_loop(lambda carry: _goes_on(carry, end), body, carry))(carry)
+
+    def _step(self, run: Run, step: Array, batches: PyTree, index: Any) -> Run:
+        problem, sampler = self.problem, self.problem.form.sampler
+        run = self.lift(move)(problem, run, step)
+
+        def on_rows(size: int | None) -> Callable[[], tuple[Array, PyTree]]:
+            def evaluate_batch(problem: Problem, x: PyTree, riders: Any, batches: PyTree) -> tuple[Array, PyTree]:
+                rows = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False)[:size], batches)
+                return evaluate(problem, x, riders, problem.data if sampler is None else rows, step)
+
+            return lambda: self.lift(evaluate_batch)(problem, run.x, run.riders, batches)
+
+        if sampler is not None and sampler.short_size:
+            found = lax.cond(sampler.is_short(problem.offset + step), on_rows(sampler.short_size), on_rows(None))
+        else:
+            found = on_rows(None)()
+        return self.lift(judge)(problem, run, *found, step)
+
+    def _gather(self, first: Array, count: int) -> PyTree:
+        problem, sampler = self.problem, self.problem.form.sampler
+        if sampler is None:
+            return None
+        steps = problem.offset + first + jnp.arange(count, dtype=jnp.int32)
+        streams = None if sampler.sampling == "ordered" else problem.streams
+        return self.lift(lambda data, streams: _batches(sampler, data, streams, steps))(problem.data, streams)
+
+    @property
+    def _checks_apart(self) -> bool:
+        form = self.problem.form
+        return form.check_every > 1 and bool(self.problem.stop or form.keep)
+
+    def _reviewed(self, run: Run, clock: Array) -> Run:
+        if not self._checks_apart:
+            return run
+        due = clock % self.problem.form.check_every == 0
+        return lax.cond(due, lambda run: self.lift(review)(self.problem, run, due), lambda run: run, run)
+
+    def _record(self, run: Run, wanted: Array) -> PyTree:
+        def take() -> PyTree:
+            return self.lift(record)(self.problem, run)
+
+        return lax.cond(wanted, take, lambda: self._blank(run)) if is_costly(self.problem) else take()
+
+    def _blank(self, run: Run) -> PyTree:
+        """Shaped like a record, without tracing one."""
+
+        def blank(problem: Problem, run: Run) -> PyTree:
+            like = {"params": problem.form.skeleton.narrow(run.x)}
+            nan = {name: like.get(name, run.loss) for name in problem.form.recorded}
+            return jax.tree.map(lambda a: jnp.full_like(a, jnp.nan), nan)
+
+        return self.lift(blank)(self.problem, run)
+
+    def _restart_tally(self, run: Run, due: Array) -> Run:
+        return run if run.tally is None else self.lift(restart_tally)(run, due)
+
+
+def _batches(sampler: Sampler, data: PyTree, streams: Streams | None, steps: Array) -> PyTree:
+    return sampler.batches(data, jnp.zeros((), jnp.uint32) if streams is None else streams.order_word(), steps)
+
+
+def _any_running(run: Run) -> Array:
+    (status,) = jax.tree.leaves(run.status)
+    return jnp.any(status == RUNNING)
+
+
+def _goes_on(carry: Carry, end: Array) -> Array:
+    return (carry[1] < end) & _any_running(carry[0])

@@ -1,0 +1,55 @@
+"""Measures a run at its solution: the loss over all the data, the gradient, and the metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gdjax.pytree import PyTree, tree_max, tree_norm
+from gdjax.run.problem import Problem
+
+GRADIENT_SIZES = ("grad_norm", "steepness")
+
+
+def with_penalty(problem: Problem, x: PyTree, value: Array) -> Array:
+    penalty = problem.rule.penalty(x)
+    return value if penalty is None else value + jnp.asarray(penalty).astype(value.dtype)
+
+
+def gradient_sizes(problem: Problem, x: PyTree, grad: PyTree) -> dict[str, Array]:
+    """The norm, and if a criterion needs it the steepness, max |g_i| * max(1, |x_i|).
+
+    Weighing by x keeps a run that is walking off to infinity from looking stationary.
+    """
+    slope = problem.rule.slope(x, grad)
+    sizes = {"grad_norm": tree_norm(slope)}
+    if "steepness" in problem.form.needs:
+        sizes["steepness"] = tree_max(jax.tree.map(lambda g, x: abs(g) * jnp.maximum(1, abs(x)), slope, x))
+    return {name: size.astype(problem.form.dtype) for name, size in sizes.items()}
+
+
+def measure(problem: Problem, x: PyTree, riders: list[Array], names: Collection[str]) -> dict[str, Any]:
+    """The named values at `x`, by passes over the data. Those that come free with them are included."""
+    form, inputs = problem.form, problem.inputs(riders)
+    reported = problem.reported_loss or problem.loss
+    values: dict[str, Any] = {}
+    if any(name in names for name in GRADIENT_SIZES):
+        # eval_args that switch noise off apply to the gradient test; others would make it test another problem.
+        tested = reported if form.has_key else problem.loss
+        value, grad = tested.value_and_grad(x, inputs, problem.data, form.pass_chunk)
+        values |= gradient_sizes(problem, x, grad)
+        if tested is reported:
+            values["loss"] = with_penalty(problem, x, value)
+    if "aux" in names or ("loss" in names and "loss" not in values):
+        value, values["aux"] = reported.value(x, inputs, problem.data, form.pass_chunk)
+        values["loss"] = with_penalty(problem, x, value)
+    if "val_loss" in names:
+        values["val_loss"] = reported.value(x, inputs, problem.val_data, form.val_chunk)[0]
+    held_out = problem.data if problem.val_data is None else problem.val_data
+    for name in filter(names.__contains__, problem.metrics):
+        values[name] = jnp.asarray(problem.metrics[name](x, riders, held_out, reported.args, inputs.key), form.dtype)
+    return values

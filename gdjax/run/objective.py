@@ -1,0 +1,60 @@
+"""The loss and metrics of a problem, as functions of the trainable parameters."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gdjax.data.chunks import over_chunks, rows_of
+from gdjax.pytree import PyTree, Record, real_dtype, static
+from gdjax.rules.base import uphill
+from gdjax.run.tracing import Traced
+
+
+class Inputs(NamedTuple):
+    """What the loss takes besides the parameters that train and a batch."""
+
+    riders: list[Array]
+    key: Array | None
+
+    def for_chunk(self, first_row: Any) -> Inputs:
+        """Chunks of one batch must not share their noise."""
+        return self if self.key is None or first_row is None else self._replace(key=jax.random.fold_in(self.key, first_row))
+
+
+class Loss(Record):
+    """The user's loss under one set of `args`, traced for each number of rows that it will meet."""
+
+    traces: dict[int, Traced]  # (x, riders, batch, args, key) -> (value, aux); 0 rows means no data
+    args: list[Any]
+    reduction: str = static()
+
+    def value(self, x: PyTree, inputs: Inputs, batch: PyTree, chunk: int | None) -> tuple[Array, PyTree]:
+        """The loss and aux. Split rows join aux that has an entry a row, and combine the rest like the loss."""
+        if batch is None or chunk is None or rows_of(batch) <= chunk:
+            return self._call(x, inputs, batch)
+        shapes, treedef = jax.tree.flatten(self.traces[chunk].shapes[1])
+        by_row = [shape.shape[:1] == (chunk,) for shape in shapes]
+
+        def part(rows: PyTree, first: Any) -> tuple[PyTree, PyTree]:
+            value, aux = self._call(x, inputs.for_chunk(first), rows)
+            pairs = list(zip(jax.tree.leaves(aux), by_row))
+            return (value, [a for a, each in pairs if not each]), [a for a, each in pairs if each]
+
+        (value, totals), joined = over_chunks(part, batch, chunk, self.reduction)
+        return value, treedef.unflatten((joined if each else totals).pop(0) for each in by_row)
+
+    def value_and_grad(self, x: PyTree, inputs: Inputs, batch: PyTree, chunk: int | None) -> tuple[Array, PyTree]:
+        def part(rows: PyTree, first: Any) -> tuple[PyTree, None]:
+            return jax.value_and_grad(lambda x: self._call(x, inputs.for_chunk(first), rows)[0])(x), None
+
+        (value, grad), _ = over_chunks(part, batch, chunk, self.reduction)
+        return value, uphill(grad)
+
+    def _call(self, x: PyTree, inputs: Inputs, batch: PyTree) -> tuple[Array, PyTree]:
+        traced = self.traces[0 if batch is None else rows_of(batch)]
+        value, aux = traced(x, inputs.riders, batch, self.args, inputs.key)
+        return jnp.asarray(value).astype(real_dtype((x, traced.shapes[0]))), aux

@@ -1,0 +1,104 @@
+"""Everything that defines one run, as a pytree whose static part fixes its compiled program."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from gdjax.data.sampling import Sampler
+from gdjax.data.shuffle import fold
+from gdjax.pytree import PyTree, Record, static
+from gdjax.rules.base import Rule, State
+from gdjax.rules.skeleton import Skeleton
+from gdjax.run.objective import Inputs, Loss
+from gdjax.run.stopping import Criterion
+from gdjax.run.tracing import Traced
+
+
+class Purpose(enum.IntEnum):
+    START = 0
+    ORDER = 1
+    NOISE = 2
+    REPORT = 3
+
+
+class Streams(Record):
+    """A run's randomness, which depends on the user's key and the run's seed and on nothing else."""
+
+    key_data: Array
+    seed: Array
+    impl: Any = static()
+
+    def key(self, purpose: Purpose) -> Array:
+        key = jax.random.wrap_key_data(self.key_data, impl=self.impl)
+        return jax.random.fold_in(jax.random.fold_in(key, int(purpose)), self.seed)
+
+    def order_word(self) -> Array:
+        """Names the batch order, by a hash that compiles much faster than jax.random."""
+        return fold(self.seed.astype(np.uint32) + np.uint32(Purpose.ORDER), *self.key_data)
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """The choices that shape a run's program."""
+
+    skeleton: Skeleton
+    dtype: np.dtype  # of losses
+    sampler: Sampler | None  # None when every step uses all the data
+    chunk: int | None  # rows at a time in a step
+    pass_chunk: int | None  # rows at a time in a pass over all the data
+    val_chunk: int | None
+    has_key: bool
+    has_aux: bool
+    signs: tuple[tuple[str, int], ...]  # every reported metric, and the sign that makes it a cost
+    needs: frozenset[str]  # what criteria and `keep` read at a check
+    check_every: int
+    keep: str | None  # the metric whose best point is kept; None keeps the last
+    recorded: tuple[str, ...]  # what history holds
+
+    @property
+    def noisy(self) -> bool:
+        return self.sampler is not None or self.has_key
+
+
+class Problem(Record):
+    form: Form = static()
+    loss: Loss
+    reported_loss: Loss | None  # under eval_args, if there are any
+    metrics: dict[str, Traced]
+    rule: Rule
+    stop: tuple[Criterion, ...]
+    data: PyTree
+    val_data: PyTree
+    streams: Streams | None
+    offset: Array  # updates made before this call
+
+    @property
+    def knows_gradient(self) -> bool:
+        """Whether the step itself finds the exact gradient at the solution."""
+        return not (self.form.noisy or self.rule.traits.looks_ahead)
+
+    @property
+    def knows_loss(self) -> bool:
+        return self.knows_gradient and self.reported_loss is None
+
+    def inputs(self, riders: list[Array], step: Array | None = None) -> Inputs:
+        """For the loss at `step`, or with None for reports, which all share one key."""
+        if self.streams is None or not self.form.has_key:
+            return Inputs(riders, None)
+        if step is None:
+            return Inputs(riders, self.streams.key(Purpose.REPORT))
+        return Inputs(riders, jax.random.fold_in(self.streams.key(Purpose.NOISE), self.offset + step))
+
+
+class Origin(Record):
+    """Where a run begins: given arrays, or a function that draws them."""
+
+    arrays: tuple[PyTree, list[Array]] | None  # (x, riders)
+    draw: Traced | None
+    state: State | None

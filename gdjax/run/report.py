@@ -1,0 +1,31 @@
+"""Assembles a `Result`, from one run's arrays or from whole columns of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gdjax.pytree import PyTree
+from gdjax.rules.base import State
+from gdjax.run.outcome import Outcome
+from gdjax.run.problem import Problem
+from gdjax.run.result import Result
+from gdjax.run.step import Run
+
+
+def assemble(problem: Problem, run: Run, outcome: Outcome, history: dict[str, PyTree]) -> Result:
+    skeleton, values = problem.form.skeleton, dict(outcome.values)
+    loss: Any = values.pop("loss")
+    return Result(
+        params=skeleton.join(outcome.x, run.riders),
+        loss=loss,
+        grad_norm=values.pop("grad_norm") if "grad_norm" in values else loss * np.nan,
+        steps=run.steps,
+        status=outcome.status,
+        aux=values.pop("aux", None),
+        val_loss=values.pop("val_loss", None),
+        metrics=values,
+        state=State(problem.offset + run.steps, run.memory, skeleton.residual(outcome.x)),
+        history=history,
+    )

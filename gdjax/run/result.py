@@ -1,0 +1,78 @@
+"""The result of one run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax.pytree import PyTree, Record, static
+from gdjax.rules.base import State
+from gdjax.run.status import Status
+
+MEANINGS = {
+    Status.CONVERGED: "the gradient test passed",
+    Status.TARGET_REACHED: "the loss fell to its target",
+    Status.STALLED: "progress stopped, but the gradient test did not pass",
+    Status.MAX_STEPS: "the budget ran out",
+    Status.TIMED_OUT: "the time limit passed",
+    Status.PRUNED: "other runs were doing better",
+    Status.INTERRUPTED: "the call was interrupted",
+    Status.DIVERGED: "the loss blew up; a smaller learning rate may help",
+    Status.NONFINITE: "the loss or its gradient was NaN or infinite",
+}
+
+
+class Remarks:
+    """What is printed with a result. All remarks are equal, so that they never tell two pytrees apart."""
+
+    def __init__(self, coords: dict[str, Any] | None = None, limits: dict[str, str] | None = None, note: str = ""):
+        self.coords, self.limits, self.note = coords or {}, limits or {}, note
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Remarks)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+class Result(Record):
+    """How one run ended. `params`, `loss`, `grad_norm`, `aux`, `val_loss` and `metrics` belong to one point."""
+
+    params: PyTree
+    loss: Any  # over all the data, with any penalty
+    grad_norm: Any  # NaN for a noisy run, unless a gradient test paid for a full pass
+    steps: Any
+    status: Any  # a Status, or its integer under a trace
+    aux: PyTree
+    val_loss: Any  # None without val_data
+    metrics: dict[str, Any]
+    state: State  # after the last step; pass it as `state=` to continue
+    history: dict[str, PyTree]
+    remarks: Remarks = static(Remarks())
+
+    @property
+    def coords(self) -> dict[str, Any]:
+        """Where in its sweep this run stood."""
+        return self.remarks.coords
+
+    def __repr__(self) -> str:
+        if isinstance(self.loss, jax.core.Tracer) or not hasattr(self.loss, "shape") or self.loss.shape:
+            return f"Result(loss={self.loss}, status={self.status}, steps={self.steps})"
+        status, limits = Status(int(self.status)), self.remarks.limits
+        values = {"loss": self.loss, "grad_norm": self.grad_norm, "val_loss": self.val_loss, **self.metrics}
+        shown = {name: v for name, v in values.items() if v is not None and (name != "grad_norm" or not np.isnan(v))}
+        width = max(map(len, shown))
+        lines = [f"{status.name} after {int(self.steps):,} step{'s' * (int(self.steps) != 1)}: {MEANINGS[status]}"]
+        lines += [format_coords(self.coords)] * bool(self.coords)
+        lines += [f"{name:{width}}  {float(v):.6g}  {limits.get(name, '')}".rstrip() for name, v in shown.items()]
+        return "\n  ".join(lines + [self.remarks.note] * bool(self.remarks.note))
+
+
+def format_value(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float | np.floating) else str(value)
+
+
+def format_coords(coords: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={format_value(value)}" for name, value in coords.items())

@@ -1,0 +1,227 @@
+"""The one definition of a step, written for a single run.
+
+Step k updates the parameters (unless k is 0), evaluates the loss there, and judges what it found. So between
+steps a run's parameters, memory, gradient and loss all belong together, and it can be parked anywhere.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gdjax.pytree import PyTree, Record, tree_max, tree_norm, tree_sub, tree_where
+from gdjax.rules.base import Tick, restored
+from gdjax.rules.schedule import Schedule
+from gdjax.run.measure import gradient_sizes, measure, with_penalty
+from gdjax.run.metrics import ranking_metric
+from gdjax.run.problem import Origin, Problem, Purpose
+from gdjax.run.status import RUNNING, Status
+from gdjax.run.stopping import DEFAULT_METRIC, Reading
+
+IDLE_STEPS = 32  # in a row that move no coordinate beyond rounding mean that precision has run out
+BLOWN_UP = 1e2  # times the first loss (or 1): a run that ends this far up has diverged
+HOPELESS = 1e10  # and one that gets this far up is stopped at once
+HOPELESS_NOISY = 1e18  # the first batch's loss says little about the scale
+
+
+class Best(NamedTuple):
+    x: PyTree
+    cost: Array
+    step: Array
+
+
+class Run(Record):
+    """A run between steps. Fields that its problem has no use for are None."""
+
+    x: PyTree  # the point last evaluated
+    riders: list[Array]
+    memory: PyTree
+    grad: PyTree  # at x
+    value: Array | None  # at x, for rules that need it
+    point: PyTree  # the last point that was finite and accepted
+    loss: Array  # at point
+    sizes: dict[str, Array]  # of the gradient at point
+    step_size: Array | None
+    first_loss: Array
+    steps: Array
+    status: Array
+    idle: Array | None
+    watch: tuple[PyTree, ...]  # each criterion's memory
+    best: Best | None
+    tally: tuple[Array, Array] | None  # the sum and weight of batch losses since the last history point
+
+
+def begin(problem: Problem, origin: Origin) -> Run:
+    """The run before step 0."""
+    form, rule = problem.form, problem.rule
+    if origin.draw is not None and problem.streams is not None:
+        x, riders = origin.draw(problem.streams.key(Purpose.START))
+    else:
+        x, riders = jax.tree.map(jnp.asarray, origin.arrays)
+    if origin.state is None:
+        x = rule.feasible(x)
+        memory = rule.start(x)
+    else:
+        memory = jax.tree.map(jnp.asarray, origin.state.memory)
+        x = rule.feasible(rule.resume(restored(x, origin.state.residual), memory))
+    zero, count = jnp.zeros((), form.dtype), jnp.zeros((), jnp.int32)
+    return Run(
+        x=x,
+        riders=riders,
+        memory=memory,
+        grad=jax.tree.map(jnp.zeros_like, x),
+        value=zero if rule.traits.needs_value else None,
+        point=x,
+        loss=zero + jnp.nan,
+        sizes={} if form.noisy else {name: zero + jnp.nan for name in gradient_sizes(problem, x, x)},
+        step_size=zero + jnp.inf if "step_size" in form.needs else None,
+        first_loss=zero,
+        steps=count,
+        status=count + RUNNING,
+        idle=count if problem.stop and not form.noisy and not rule.traits.searches else None,
+        watch=tuple(criterion.start(zero) for criterion in problem.stop),
+        best=Best(x, zero + jnp.inf, count) if form.keep else None,
+        tally=(zero, zero) if form.noisy and "loss" in form.recorded else None,
+    )
+
+
+def move(problem: Problem, run: Run, step: Array) -> Run:
+    tick = Tick(jnp.maximum(problem.offset + step - 1, 0), run.value)
+    moved = problem.rule.step(run.x, run.memory, run.grad, tick)
+    x, memory = tree_where((run.status == RUNNING) & (step > 0), moved, (run.x, run.memory))
+    return run.replace(x=x, memory=memory)
+
+
+def evaluate(problem: Problem, x: PyTree, riders: list[Array], batch: PyTree, step: Array) -> tuple[Array, PyTree]:
+    return problem.loss.value_and_grad(x, problem.inputs(riders, step), batch, problem.form.chunk)
+
+
+def judge(problem: Problem, run: Run, value: Array, grad: PyTree, step: Array) -> Run:
+    """Takes in the loss and gradient at `run.x`, and ends the run if they show that it failed or is done."""
+    form, rule = problem.form, problem.rule
+    live, first, loss = run.status == RUNNING, step == 0, with_penalty(problem, run.x, value)
+    # A noisy run skips the pass over its gradient: a NaN there shows in the next loss.
+    sizes = {} if form.noisy else gradient_sizes(problem, run.x, grad)
+    finite = jnp.isfinite(loss) & jnp.isfinite(sizes.get("grad_norm", 0))
+    first_loss = jnp.where(first, loss, run.first_loss)
+    if rule.traits.searches:
+        accepted = finite & (first | rule.accepts(run.x, run.memory, grad, Tick(problem.offset + step, value)))
+        counted, failure = live, jnp.where(first & ~finite, Status.NONFINITE, RUNNING)
+        failure = jnp.where(loss == -jnp.inf, jnp.where(first, Status.NONFINITE, Status.DIVERGED), failure)
+    else:
+        accepted, counted = finite, live & finite
+        failure = _failure(problem, run, loss, finite, first_loss, first)
+    taken = live & (accepted | first)
+    run = _note_movement(problem, run, taken & ~first)
+    run = run.replace(
+        grad=grad,
+        value=None if run.value is None else jnp.where(live, value, run.value),
+        point=tree_where(taken, run.x, run.point),
+        loss=jnp.where(taken, loss, run.loss),
+        sizes=tree_where(taken, sizes, run.sizes),
+        first_loss=first_loss,
+        steps=jnp.where(counted, step, run.steps),
+        status=jnp.where(live, failure, run.status).astype(jnp.int32),
+        tally=run.tally and _tallied(problem, run.tally, loss, value, taken, step),
+    )
+    return review(problem, run, taken) if form.check_every == 1 else run
+
+
+def review(problem: Problem, run: Run, due: Array) -> Run:
+    """One check, if `due`: keeps the best point and applies the criteria."""
+    form, running = problem.form, run.status == RUNNING
+    if not problem.stop and not form.keep:
+        return run
+    due, stuck = due & running, _stuck(problem, run)
+    x = solution(problem, run)
+    values = observe(problem, run, form.needs)
+    costs = {name: sign * values[name] for name, sign in form.signs if sign and name in values}
+    if (default := ranking_metric(None, dict(form.signs))) in costs:
+        costs[DEFAULT_METRIC] = costs[default]
+    if run.best is not None and form.keep:
+        better = due & (costs[form.keep] <= run.best.cost)
+        run = run.replace(best=tree_where(better, Best(x, costs[form.keep], run.steps), run.best))
+    if not problem.stop:
+        return run
+    reading = Reading(run.steps, x, values, costs, stuck, form.skeleton.eps)
+    fired, watch = zip(*(criterion.check(memory, reading) for criterion, memory in zip(problem.stop, run.watch)))
+    # A falling learning rate may rise again, so idle steps alone do not end a scheduled run.
+    ends = stuck & running & (problem.rule.traits.searches or not _is_scheduled(problem))
+    status = jnp.where(ends, Status.STALLED, run.status)
+    for criterion, fires in sorted(zip(problem.stop, fired), key=lambda pair: -pair[0].status):
+        status = jnp.where((due | ends) & fires, criterion.status, status)
+    return run.replace(status=status.astype(jnp.int32), watch=tree_where(due, watch, run.watch))
+
+
+def solution(problem: Problem, run: Run) -> PyTree:
+    if not problem.rule.traits.looks_ahead:
+        return run.point
+    answer = problem.rule.answer(run.x, run.memory)
+    finite = jnp.isfinite(tree_max(jax.tree.map(abs, answer)))
+    return tree_where(finite & (run.status < Status.DIVERGED), answer, run.point)
+
+
+def observe(problem: Problem, run: Run, names: Collection[str]) -> dict[str, Any]:
+    """The named values at the solution, taken from the run where its last step found them."""
+    known: dict[str, Any] = {"step_size": run.step_size} if run.step_size is not None else {}
+    if problem.knows_loss:
+        known["loss"] = run.loss
+    if problem.knows_gradient:
+        known |= run.sizes
+    missing = [name for name in names if name not in known]
+    return (measure(problem, solution(problem, run), run.riders, missing) if missing else {}) | known
+
+
+def blown_up(loss: Any, first_loss: Any, factor: float = BLOWN_UP) -> Any:
+    """Works on NumPy arrays as well as JAX's."""
+    return loss - first_loss > factor * abs(first_loss).clip(min=1)
+
+
+def _failure(problem: Problem, run: Run, loss: Array, finite: Array, first_loss: Array, first: Array) -> Array:
+    noisy = problem.form.noisy
+    overflowed = blown_up(run.loss, first_loss) | (loss == -jnp.inf) | blown_up(loss, first_loss) & (not noisy)
+    hopeless = blown_up(loss, first_loss, HOPELESS_NOISY if noisy else HOPELESS)
+    diverged = jnp.where(finite, hopeless, overflowed & ~first)
+    return jnp.where(diverged, Status.DIVERGED, jnp.where(finite, RUNNING, Status.NONFINITE))
+
+
+def _note_movement(problem: Problem, run: Run, moved: Array) -> Run:
+    change = tree_sub(run.x, run.point)
+    if run.step_size is not None:
+        run = run.replace(step_size=jnp.where(moved, tree_norm(change).astype(run.loss.dtype), run.step_size))
+    if run.idle is not None:
+        pairs = list(zip(jax.tree.leaves(change), jax.tree.leaves(run.x)))
+        if problem.rule.traits.looks_ahead:  # an average still moves after the iterate has stopped
+            lag = tree_sub(problem.rule.answer(run.x, run.memory), run.x)
+            pairs += zip(jax.tree.leaves(lag), jax.tree.leaves(run.x))
+        beyond = [jnp.any(abs(d) > float(jnp.finfo(x.dtype).eps) * abs(x)) for d, x in pairs]
+        run = run.replace(idle=jnp.where(functools.reduce(jnp.logical_or, beyond) | ~moved, 0, run.idle + 1))
+    return run
+
+
+def _stuck(problem: Problem, run: Run) -> Array:
+    if problem.rule.traits.searches:
+        return problem.rule.exhausted(run.memory)
+    return jnp.asarray(False) if run.idle is None else run.idle >= IDLE_STEPS
+
+
+def _is_scheduled(problem: Problem) -> bool:
+    nodes = jax.tree.leaves(problem.rule, is_leaf=lambda node: isinstance(node, Schedule))
+    return any(isinstance(node, Schedule) for node in nodes)
+
+
+def _tallied(
+    problem: Problem, tally: tuple[Array, Array], loss: Array, value: Array, taken: Array, step: Array
+) -> tuple[Array, Array]:
+    """Adds a batch's loss, scaled to estimate the loss over all the data."""
+    sampler, share = problem.form.sampler, jnp.ones_like(loss)
+    if sampler is not None:
+        short = sampler.is_short(problem.offset + step) & (sampler.short_size > 0)
+        share = jnp.where(short, sampler.short_size, sampler.batch_size).astype(loss.dtype) / sampler.rows
+    total = share * loss if problem.loss.reduction == "mean" else value + share * (loss - value)
+    return tree_where(taken, (tally[0] + total, tally[1] + share), tally)

@@ -1,0 +1,146 @@
+"""Criteria that end a run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gdjax.pytree import PyTree, Record, Scalar, nonnegative, number, static
+from gdjax.run.status import Status
+
+DEFAULT_METRIC = "default"  # val_loss where there is one, and else loss
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """What a criterion sees at a check. Only what some criterion `needs` is sure to be there."""
+
+    step: Array
+    params: PyTree  # the trainable part of the solution
+    values: Mapping[str, Any]  # "loss", "grad_norm", "steepness", "step_size", "val_loss" and the metrics
+    costs: Mapping[str, Array]  # those that can rank, signed so that lower is better
+    stuck: Array  # working precision allows no further progress
+    eps: float  # of the coarsest parameter
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+
+class Criterion(Record):
+    """A test that can end a run. Subclasses write `fires`, or `start` and `check` if they remember anything."""
+
+    status: ClassVar[Status] = Status.STALLED
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The names that it looks up in a reading."""
+        return ("loss",)
+
+    def fires(self, reading: Reading) -> Array:
+        raise NotImplementedError
+
+    def start(self, zero: Array) -> PyTree:
+        """The memory before the first check. `zero` has the dtype of the loss."""
+        return ()
+
+    def check(self, memory: PyTree, reading: Reading) -> tuple[Array, PyTree]:
+        """Whether the run ends here, and the new memory."""
+        return self.fires(reading), memory
+
+
+class GradNorm(Criterion):
+    """The gradient's Euclidean norm is at most `tol`."""
+
+    status = Status.CONVERGED
+    needs = ("grad_norm",)
+    tol: Scalar = nonnegative()
+
+    def fires(self, reading: Reading) -> Array:
+        return _at_most(reading["grad_norm"], self.tol)
+
+
+class LossBelow(Criterion):
+    """The loss is at most `value`."""
+
+    status = Status.TARGET_REACHED
+    value: Scalar = number()
+
+    def fires(self, reading: Reading) -> Array:
+        return _at_most(reading["loss"], self.value)
+
+
+class StepSize(Criterion):
+    """The last step moved the parameters a Euclidean distance of at most `tol`."""
+
+    needs = ("step_size",)
+    tol: Scalar = nonnegative()
+
+    def fires(self, reading: Reading) -> Array:
+        return _at_most(reading["step_size"], self.tol)
+
+
+class Plateau(Criterion):
+    """`metric` has not beaten its best by more than `min_delta` for `patience` checks in a row."""
+
+    patience: Scalar = number(holds=lambda v: (v >= 1) & (v == np.floor(v)), wanted="a whole number, at least 1")
+    min_delta: Scalar = nonnegative(0.0)
+    metric: str | None = static(None)
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (self.metric or DEFAULT_METRIC,)
+
+    def start(self, zero: Array) -> tuple[Array, Array]:
+        return zero + jnp.inf, zero
+
+    def check(self, memory: tuple[Array, Array], reading: Reading) -> tuple[Array, tuple[Array, Array]]:
+        best, waited = memory
+        cost = reading.costs[self.needs[0]]
+        improved = cost < best - jnp.asarray(self.min_delta).astype(best.dtype)
+        waited = jnp.where(improved, 0, waited + 1)
+        return ~_at_most(waited + 0.5, self.patience), (jnp.where(improved, cost, best), waited)
+
+
+class TimeLimit(Criterion):
+    """The whole call, compilation included, has lasted `seconds`."""
+
+    status = Status.TIMED_OUT
+    seconds: float = static(convert=lambda name, value: _as_seconds(name, value))
+
+
+class Stationary(Criterion):
+    """The default gradient test, which needs no tolerance.
+
+    The tolerance on the steepness is eps**0.7, less for a loss whose first gradient is small. Once precision has
+    run out it is sqrt(eps), and may then grow with a loss that is large, fell far and started steep: no one of
+    those three is enough.
+    """
+
+    status = Status.CONVERGED
+    needs = ("steepness", "loss")
+
+    def start(self, zero: Array) -> tuple[Array, Array]:
+        return zero - 1, zero
+
+    def check(self, memory: tuple[Array, Array], reading: Reading) -> tuple[Array, tuple[Array, Array]]:
+        measure, loss = reading["steepness"], reading["loss"]
+        fresh = memory[0] < 0
+        first, first_loss = jnp.where(fresh, measure, memory[0]), jnp.where(fresh, loss, memory[1])
+        tight = min(reading.eps, float(jnp.finfo(jnp.float32).eps)) ** 0.7 * jnp.minimum(first, 1)
+        loose = reading.eps**0.5 * jnp.minimum(first, jnp.maximum(1, jnp.minimum(abs(loss), first_loss - loss)))
+        return measure <= jnp.where(reading.stuck, loose, tight), (first, first_loss)
+
+
+def _at_most(value: Array, limit: Scalar) -> Array:
+    return value <= jnp.asarray(limit).astype(value.dtype)
+
+
+def _as_seconds(name: str, value: Any) -> float:
+    if not float(value) >= 0:
+        raise ValueError(f"{name} must be at least 0, but is {value}.")
+    return float(value)

@@ -1,0 +1,123 @@
+"""Traces a user's function once, so that its compiled program is found by what it computes.
+
+Finding it by the function's identity would solve the old problem after a global changes, and would compile again
+for every new lambda.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from gdjax.pytree import PyTree, Record, static
+
+CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+_inner_fingerprints: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
+
+
+class Code:
+    """A jaxpr that equals any other that computes the same thing."""
+
+    def __init__(self, jaxpr: Any, out_tree: Any, derivative: Hashable = None) -> None:
+        self.fingerprint = (fingerprint(jaxpr), out_tree, derivative)
+        self.jaxpr, self.out_tree = jaxpr.replace(constvars=jaxpr.constvars), out_tree  # drops attached arrays
+        self._hash = hash(self.fingerprint)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Code) and self.fingerprint == other.fingerprint
+
+    def __repr__(self) -> str:
+        return repr(self.fingerprint)
+
+
+class Traced(Record):
+    """A function for one set of shapes, with the arrays it captured as leaves."""
+
+    code: Code = static()
+    consts: list[Any]
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        outputs = jax.core.eval_jaxpr(self.code.jaxpr, self.consts, *jax.tree.leaves(args))
+        return self.code.out_tree.unflatten(outputs)
+
+    @property
+    def shapes(self) -> PyTree:
+        return self.code.out_tree.unflatten(shape_of(var.aval) for var in self.code.jaxpr.outvars)
+
+
+def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+
+
+def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool = False) -> Traced:
+    """`function` for arguments like `args`. If `differentiated`, its first output is a loss of its first argument."""
+    # The new lambda keeps JAX from answering with an earlier trace of the same function.
+    closed, shapes = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*args)
+    traced = Traced(Code(closed.jaxpr, jax.tree.structure(shapes)), [_plain(const) for const in closed.consts])
+    if not differentiated or not any(eqn.primitive.name in CUSTOM_RULES for eqn in equations(closed.jaxpr)):
+        return traced
+    # A custom derivative is Python code that the jaxpr does not show, and the user may have edited it.
+    gradient = jax.make_jaxpr(jax.grad(lambda *inputs: traced(*inputs)[0]))(*args)
+    passed = {id(const) for const in closed.consts}
+    baked = tuple(_content(const) for const in gradient.consts if id(const) not in passed)
+    return traced.replace(code=Code(closed.jaxpr, traced.code.out_tree, (fingerprint(gradient.jaxpr), baked)))
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every equation, those inside calls and loops included."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def fingerprint(jaxpr: Any) -> Hashable:
+    """The operations, shapes and literals of a jaxpr, without its names or captured arrays."""
+    numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+    parts: list[Hashable] = [tuple((var.aval.shape, var.aval.dtype) for var in numbers)]
+
+    def atoms(variables: Any) -> Hashable:
+        return tuple(_content(var.val) if isinstance(var, Literal) else numbers[var] for var in variables)
+
+    for eqn in jaxpr.eqns:
+        custom = eqn.primitive.name in CUSTOM_RULES
+        params = {"call_jaxpr": eqn.params["call_jaxpr"]} if custom else eqn.params
+        settings = tuple((name, _setting(value)) for name, value in params.items() if name != "name")
+        parts.append((eqn.primitive.name, settings, atoms(eqn.invars)))
+        for var in eqn.outvars:
+            numbers[var] = len(numbers)
+    return (*parts, atoms(jaxpr.outvars))
+
+
+def closed_fingerprint(closed: Any) -> Hashable:
+    """The fingerprint of a jaxpr together with the values of its captured arrays."""
+    return fingerprint(getattr(closed, "jaxpr", closed)), tuple(map(_content, getattr(closed, "consts", ())))
+
+
+def _setting(value: Any) -> Hashable:
+    if hasattr(value, "eqns"):
+        if value not in _inner_fingerprints:
+            _inner_fingerprints[value] = closed_fingerprint(value)
+        return _inner_fingerprints[value]
+    return tuple(map(_setting, value)) if type(value) in (tuple, list) else value
+
+
+def _content(value: Any) -> Hashable:
+    if isinstance(value, jax.core.Tracer):  # under the user's own trace, where nothing is cached
+        return id(value)
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    return array.dtype.name, array.shape, array.tobytes()
+
+
+def _plain(const: Any) -> Any:
+    return const if isinstance(const, jax.Array) else np.asarray(const)

@@ -1,0 +1,1 @@
+"""`minimize` and `sweep`: their arguments, axes and tables of results."""

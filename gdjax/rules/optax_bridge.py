@@ -108,6 +108,8 @@ def from_optax(factory: Any, /, **arguments: Any) -> Rule:
         )
     if not (callable(factory) or _is_optimizer(factory) or isinstance(factory, Deferred)):
         raise TypeError(f"from_optax takes an optax optimizer or a function that makes one, but got {factory!r:.80}.")
+    if isinstance(arguments.get("key"), jax.Array):  # neither a real number nor hashable
+        factory = functools.partial(factory, key=arguments.pop("key"))
     return OptaxRule(factory, arguments)
 
 
@@ -153,7 +155,7 @@ def _or_no_change(change: Any, leaf: Any) -> Any:
 
 
 def _is_optimizer(value: Any) -> bool:
-    return isinstance(value, optax.GradientTransformation)
+    return isinstance(value, optax.GradientTransformation | optax.MultiSteps)
 
 
 def _is_schedule_free(state: PyTree) -> bool:
@@ -161,13 +163,13 @@ def _is_schedule_free(state: PyTree) -> bool:
 
 
 def _name(factory: Any) -> str:
-    return "an optax optimizer" if _is_optimizer(factory) else getattr(factory, "__name__", repr(factory))
+    return "optax" if _is_optimizer(factory) else getattr(factory, "__name__", repr(factory))
 
 
 def _is_number(factory: Any, key: str, value: Any) -> bool:
     """Whether an argument can be traced. An int can, unless the factory wants an int there, such as a size."""
     leaves = leaves_of(value)
-    if isinstance(value, Schedule) or not leaves:
+    if isinstance(value, Schedule) or not leaves or key in ("key", "seed"):
         return isinstance(value, Schedule)
     if all(isinstance(leaf, Deferred) or _kind(leaf) in "iuf" for leaf in leaves):
         wanted = inspect.signature(factory).parameters.get(key) if callable(factory) else None
@@ -202,7 +204,7 @@ def _build(factory: Any, options: Pinned, numbers: dict[str, Any]) -> optax.Grad
     optimizer = factory if _is_optimizer(factory) else factory(**numbers, **options.tree)
     if not _is_optimizer(optimizer):
         raise TypeError(f"from_optax's {_name(factory)} must return an optax optimizer, but gave {optimizer!r:.80}.")
-    return optax.with_extra_args_support(optimizer)
+    return optimizer if isinstance(optimizer, optax.MultiSteps) else optax.with_extra_args_support(optimizer)
 
 
 @functools.lru_cache(maxsize=64)
@@ -233,14 +235,13 @@ def _probed(factory: Any, options: Pinned, numbers: Any) -> Traits:
         ) from error
     if error and not states:  # the factory itself refused its arguments
         raise error
-    if needed := re.search(r"value_fn|grad_fn|obj_fn|'fast'", str(error)):
-        wants = (
-            "two copies of the parameters" if needed[0] == "'fast'" else f"to evaluate the loss itself ({needed[0]})"
-        )
+    if needed := re.search(r"value_fn|grad_fn|obj_fn", str(error)):
         raise ValueError(
-            f"{_name(factory).capitalize()} needs {wants}, but a rule is given one point and one gradient a step. "
-            "Use gd.LBFGS() or gd.Armijo() for a line search, and gd.Averaged for slow weights."
+            f"This optimizer ({_name(factory)}) evaluates the loss itself, through {needed[0]}, but a rule is given one "
+            "gradient a step. Use gd.LBFGS() or gd.Armijo() for a line search."
         )
+    if isinstance(states[-1], optax.LookaheadState):
+        raise ValueError("optax.lookahead needs two copies of the parameters, but a run has one. Use gd.Averaged.")
     # Any other failure may be the made-up parameters' fault, and will show with the real ones if it is not.
     looks_ahead = _is_schedule_free(states[-1])
     return Traits(needs_value=error is None and failure() is not None, looks_ahead=looks_ahead)

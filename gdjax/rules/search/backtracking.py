@@ -10,10 +10,12 @@ from jax import Array
 
 from gdjax.pytree import PyTree
 from gdjax.rules.base import Rule, Tick, Traits
-from gdjax.rules.search.flat import dot, flatten, peak, ratio, unflatten
+from gdjax.rules.search.flat import dot, flatten, in_range, root, unflatten
+from gdjax.rules.term import Term
 
-PATIENCE = 36  # the doubt at which a search is exhausted
-K = dict(tol=0.6, sym=0.1, first=0.1)
+PATIENCE = 36  # the doubt at which a search is exhausted; it restarts halfway there
+FIRST_MOVE = 0.1  # of a parameter's size; a bolder first step can land on a plateau and never leave
+K = dict(grow=1, least=1)
 
 
 class Search(NamedTuple):
@@ -25,7 +27,7 @@ class Search(NamedTuple):
     trial: Array  # the point that awaits evaluation
     length: Array  # the multiple of the direction that gave the trial
     streak: Array  # rejections in a row
-    lowest: Array  # the objective when it last fell by more than rounding
+    mark: Array  # the objective when it last fell by more than rounding
     doubt: Array  # rises with each step that shows no progress
     model: Any  # what the rule has learnt about curvature
 
@@ -33,34 +35,87 @@ class Search(NamedTuple):
 class Probe(NamedTuple):
     """What a trial revealed about the segment from the accepted point to it."""
 
+    point: Array
+    value: Array
+    grad: Array
+    objective: Array  # the value with any penalty
+    blur: Array  # how much of it may be rounding
     s: Array  # the change of the point
     y: Array  # the change of the gradient
     slope: Array  # the change of the loss that the old gradient predicts
     bend: Array  # s . y
     rise: Array  # the change of the loss
-    finite: Array
     first: Array  # no point was accepted before
 
 
 class Backtracking(Rule):
     """What `LBFGS` and `Armijo` share: judging a trial, backing off, and knowing when to give up."""
 
-    @property
-    def traits(self) -> Traits:
-        return Traits(needs_value=True, searches=True)
-
     def blank(self, point: Array) -> Any:
         """The model before the first step."""
         raise NotImplementedError
 
-    def allowance(self, memory: Search, probe: Probe) -> Array:
-        """The largest change of the loss that counts as enough progress."""
+    def last_pair(self, model: Any) -> tuple[Array, Array]:
+        """The `s` and `y` of the latest step that the model holds."""
         raise NotImplementedError
+
+    def allowance(self, memory: Search, probe: Probe) -> Array:
+        """The largest `probe.rise` that is accepted."""
+        raise NotImplementedError
+
+    def retreat(self, memory: Search, probe: Probe) -> Array:
+        """The fraction of a rejected step that looks best."""
+        raise NotImplementedError
+
+    def propose(
+        self, x: PyTree, memory: Search, probe: Probe, accepted: Array, restart: Array, term: Term | None
+    ) -> Search:
+        """Sets the model, length and trial. `memory` has its new point already, and a shorter length if rejected."""
+        raise NotImplementedError
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(needs_value=True, searches=True)
 
     def start(self, x: PyTree) -> Search:
         point = flatten(x)
-        inf, one, zero = (jnp.full((), value, point.dtype) for value in (jnp.inf, 1, 0))
-        return Search(point, inf, jnp.zeros_like(point), point, one, zero, inf, zero, self.blank(point))
+
+        def full(value: float) -> Array:
+            return jnp.full((), value, point.dtype)
+
+        return Search(
+            point=point,
+            value=full(jnp.inf),
+            grad=jnp.zeros_like(point),
+            trial=point.copy(),  # no two leaves share a buffer, so that the state can be donated
+            length=full(1),
+            streak=full(0),
+            mark=full(jnp.inf),
+            doubt=full(0),
+            model=self.blank(point),
+        )
+
+    def step(self, x: PyTree, memory: Search, g: PyTree, tick: Tick) -> tuple[PyTree, Search]:
+        accepted, probe = self._judge(x, memory, g, tick)
+        fell = accepted & (probe.objective + probe.blur < memory.mark)
+        sound = accepted & self._above_noise(memory, probe, _epsilon(x)) & ~self.exhausted(memory)
+        doubt = jnp.where(fell, 0, jnp.clip(jnp.where(sound, memory.doubt - 2, memory.doubt + 1), 0, PATIENCE))
+        restart = probe.first | (~sound & (doubt == PATIENCE // 2))
+        # The floor drops with each rejection, so a step that is 1e20 times too long is not mistaken for a stall.
+        floor, best = 0.1 / (1 + memory.streak**3), self.retreat(memory, probe)
+        shorter = memory.length * jnp.where(best > floor, jnp.minimum(best, 0.5), floor)
+        memory = memory._replace(
+            point=jnp.where(accepted | probe.first, probe.point, memory.point),
+            value=jnp.where(accepted, probe.value, memory.value),
+            grad=jnp.where(accepted, probe.grad, memory.grad),
+            length=jnp.where(accepted, memory.length, shorter),
+            streak=jnp.where(accepted | restart, 0, memory.streak + 1),
+            mark=jnp.where(fell, probe.objective, memory.mark),
+            doubt=doubt,
+        )
+        memory = self.propose(x, memory, probe, accepted, restart, tick.term)
+        trial = jnp.where(jnp.isfinite(memory.trial) & ~self.exhausted(memory), memory.trial, memory.point)
+        return unflatten(trial, x), memory._replace(trial=trial, length=in_range(memory.length))
 
     def answer(self, x: PyTree, memory: Search) -> PyTree:
         return unflatten(memory.point, x)
@@ -69,48 +124,46 @@ class Backtracking(Rule):
         return unflatten(memory.trial, answer)
 
     def accepts(self, x: PyTree, memory: Search, g: PyTree, tick: Tick) -> Array:
-        return self.judge(x, memory, g, tick)[0]
+        return self._judge(x, memory, g, tick)[0]
 
     def exhausted(self, memory: Search) -> Array:
         return memory.doubt >= PATIENCE
 
-    def judge(self, x: PyTree, memory: Search, g: PyTree, tick: Tick) -> tuple[Array, Probe]:
-        point = flatten(x)
+    def _judge(self, x: PyTree, memory: Search, g: PyTree, tick: Tick) -> tuple[Array, Probe]:
+        point, grad = flatten(x), flatten(g)
         value = jnp.asarray(tick.value).astype(point.dtype)
-        s, y = point - memory.point, flatten(g) - memory.grad
-        slope, bend, rise = dot(memory.grad, s), dot(s, y), value - memory.value
+        objective = value if tick.term is None else value + jnp.asarray(tick.term.value(x)).astype(point.dtype)
+        first = jnp.isinf(memory.value)
+        s, y = point - memory.point, grad - memory.grad
+        slope, bend, rise = dot(memory.grad, s), dot(s, y), jnp.where(first, 0, value - memory.value)
+        # Where rounding may hide the change of the loss, the slopes at both ends give it (Hager and Zhang 2005).
+        # Measuring from the mark as well keeps such steps from adding up to a climb.
+        blur = _epsilon(x) ** 0.6 * jnp.maximum(abs(value), abs(objective))
+        rise = jnp.where((abs(rise) <= blur) & (objective - memory.mark <= blur), slope + bend / 2, rise)
+        probe = Probe(point, value, grad, objective, blur, s, y, slope, bend, rise, first)
         finite = jnp.isfinite(value) & jnp.isfinite(bend)  # any NaN or infinity in x or g ends up in bend
-        # Where the values cannot be told apart, the two slopes still give the change (Hager and Zhang 2005).
-        blurred = abs(rise) <= epsilon(x) ** K["tol"] * abs(value)
-        probe = Probe(s, y, slope, bend, jnp.where(blurred, slope + bend / 2, rise), finite, jnp.isinf(memory.value))
-        return finite & (probe.first | (probe.rise <= self.allowance(memory, probe))), probe
+        return finite & (first | (rise <= self.allowance(memory, probe))), probe
 
-    def moved(self, x: PyTree, memory: Search, g: PyTree, tick: Tick, accepted: Array, smooth: Array) -> Search:
-        """The memory with the trial taken or left, and the doubt brought up to date."""
-        value = jnp.asarray(tick.value).astype(memory.value.dtype)
-        objective = value if tick.term is None else value + jnp.asarray(tick.term.value(x)).astype(value.dtype)
-        fell = accepted & (objective + 4 * epsilon(x) * abs(objective) < memory.lowest)
-        doubt = jnp.where(accepted & smooth, jnp.maximum(memory.doubt - 2, 0), memory.doubt + 1)
-        return memory._replace(
-            point=jnp.where(accepted | jnp.isinf(memory.value), flatten(x), memory.point),
-            value=jnp.where(accepted, value, memory.value),
-            grad=jnp.where(accepted, flatten(g), memory.grad),
-            streak=jnp.where(accepted, 0, memory.streak + 1),
-            lowest=jnp.where(fell, objective, memory.lowest),
-            doubt=jnp.where(fell, 0, jnp.where(self.exhausted(memory), memory.doubt, doubt)),
-        )
+    def _above_noise(self, memory: Search, probe: Probe, eps: float) -> Array:
+        """Whether the gradients still describe the loss, which is all there is to go by once its values are flat.
+
+        Two short steps on a smooth loss fit one symmetric Hessian, and gradients made of rounding errors do not.
+        A long step need not fit, since the Hessian changes along it.
+        """
+        s, y = self.last_pair(memory.model)
+        symmetric = abs(dot(probe.s, y) - dot(s, probe.y)) < 0.1 * root(probe.bend) * root(dot(s, y))
+        return symmetric | jnp.any(abs(probe.s) > eps ** (1 / 3) * size(probe.point))
 
 
-def epsilon(x: PyTree) -> float:
+def size(point: Array) -> Array:
+    """The scale assumed for each parameter before anything is known of the loss."""
+    return jnp.maximum(abs(point), 1)
+
+
+def reach(memory: Search) -> Array:
+    """How much longer a step may be than an accepted one. Faster while the steps are too short to show anything."""
+    return 4 * (1 + memory.doubt)
+
+
+def _epsilon(x: PyTree) -> float:
     return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(x))
-
-
-def retreat(probe: Probe, streak: Array) -> Array:
-    """The fraction of a rejected step to try next: the minimum of a parabola, within limits that widen."""
-    best = ratio(-probe.slope, 2 * (probe.rise - probe.slope))
-    return jnp.clip(jnp.where(probe.finite & jnp.isfinite(best), best, 0), 0.1 / (1 + streak * streak * streak), 0.5)
-
-
-def symmetric(probe: Probe, s: Array, y: Array) -> Array:
-    """Whether the probe and an earlier pair fit one symmetric Hessian, as gradients made of rounding do not."""
-    return abs(dot(probe.s, y) - dot(s, probe.y)) < K["sym"] * jnp.sqrt(probe.bend) * jnp.sqrt(dot(s, y))

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.pytree import PyTree, Scalar, real_dtype
-from gdjax.rules.term import Term
 
 
 def flatten(tree: PyTree) -> Array:
@@ -31,18 +30,6 @@ def unflatten(vector: Array, like: PyTree) -> PyTree:
     return jax.tree.map(lambda a: jax.lax.complex(take(a), take(a)) if jnp.iscomplexobj(a) else take(a), like)
 
 
-def flat_bounds(term: Term | None, x: PyTree) -> tuple[Array, Array] | None:
-    """The lower and upper bounds of a box, laid out like `flatten(x)`."""
-    if term is None or (bounds := term.bounds(x)) is None:
-        return None
-
-    def spread(leaf: Array, bound: Array) -> Array:
-        return jnp.broadcast_to(jnp.asarray(bound).astype(leaf.dtype), leaf.shape)
-
-    lower, upper = (flatten(jax.tree.map(spread, x, side)) for side in bounds)
-    return lower, upper
-
-
 def dot(a: Array, b: Array) -> Array:
     """A sum and not a matrix product, which under `vmap` would become many tiny ones that nothing fuses with."""
     return jnp.sum(a * b)
@@ -50,6 +37,17 @@ def dot(a: Array, b: Array) -> Array:
 
 def peak(a: Array) -> Array:
     return jnp.max(abs(a), initial=0)
+
+
+def root(a: Array) -> Array:
+    """The square root of what is positive and 0 for the rest, with a finite derivative."""
+    return jnp.where(a > 0, jnp.sqrt(jnp.where(a > 0, a, 1)), 0)
+
+
+def in_range(a: Array) -> Array:
+    """Positive numbers, held where neither they nor their reciprocals overflow."""
+    tiny = float(jnp.finfo(a.dtype).tiny)
+    return jnp.clip(a, 4 * tiny, 0.25 / tiny)
 
 
 def ratio(top: Scalar, bottom: Array, otherwise: Scalar = 0) -> Array:

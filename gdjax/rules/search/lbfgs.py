@@ -1,102 +1,84 @@
-"""Limited-memory BFGS."""
+"""Limited-memory BFGS, with or without box bounds."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from gdjax.pytree import PyTree, as_count, static
-from gdjax.rules.base import Tick
-from gdjax.rules.search.backtracking import K, PATIENCE, Backtracking, Probe, Search, retreat, symmetric
-from gdjax.rules.search.flat import dot, flat_bounds, peak, ratio, unflatten
+from gdjax.rules.search.backtracking import FIRST_MOVE, Backtracking, Probe, Search, reach, size
+from gdjax.rules.search.curvature import Curvature, updated_diagonal
+from gdjax.rules.search.flat import dot, flatten, in_range, peak, ratio, root
 from gdjax.rules.term import Term
-
-K.update(diag=1, scale=1, grow=4.0, trust=1e30, rscale=1, steep=1.0)
-
-
-class Curvature(NamedTuple):
-    s: Array
-    y: Array
-    rho: Array
-    diagonal: Array
 
 
 class LBFGS(Backtracking):
-    """Limited-memory BFGS."""
+    """L-BFGS (Liu and Nocedal 1989): x <- x - t * H g, where H estimates the inverse Hessian from `history` steps.
+
+    H starts from a diagonal that learns each parameter's scale, and a line search that costs one evaluation a step
+    sets t. `update` returns the next trial, and `solution` the last accepted point.
+
+    >>> rule, x = LBFGS(), 0.0
+    >>> state = rule.init(x)
+    >>> for _ in range(8):
+    ...     x, state = rule.update(x, state, 2 * (x - 3), value=(x - 3) ** 2)
+    >>> round(float(rule.solution(x, state)), 4)
+    3.0
+    """
 
     history: int = static(10, convert=as_count)
 
     def check_term(self, term: Term) -> None:
-        pass
+        if not term.form.box:
+            raise ValueError(
+                f"LBFGS cannot be combined with {term.name}: its steps mix the parameters, so a proximal map after "
+                "them would solve another problem. It takes a Box; for the rest use Armijo or FastGradient."
+            )
 
     def blank(self, point: Array) -> Curvature:
-        s, y = (jnp.zeros((self.history, point.size), point.dtype) for _ in range(2))
-        return Curvature(s, y, jnp.zeros(self.history, point.dtype), jnp.ones_like(point))
+        return Curvature.empty(self.history, point)
+
+    def last_pair(self, model: Curvature) -> tuple[Array, Array]:
+        return model.s[0], model.y[0]
 
     def allowance(self, memory: Search, probe: Probe) -> Array:
         return 1e-4 * jnp.minimum(probe.slope, 0)
 
-    def step(self, x: PyTree, memory: Search, g: PyTree, tick: Tick) -> tuple[PyTree, Search]:
-        accepted, probe = self.judge(x, memory, g, tick)
-        old, model = memory, memory.model
-        memory = self.moved(x, memory, g, tick, accepted, symmetric(probe, model.s[0], model.y[0]))
-        point, grad = memory.point, memory.grad
-        box = flat_bounds(tick.term, x)
-        s, y = probe.s, probe.y
-        diagonal = rescaled(model.diagonal, s, y if box is None else jnp.where(s == 0, 0, y), probe.bend)
-        curved = accepted & ~probe.first & (probe.bend > 1e-6 * abs(probe.slope)) & jnp.isfinite(jnp.sum(diagonal) + 1 / probe.bend)
-        restart = probe.first | ((memory.doubt == PATIENCE // 2) & (old.doubt < memory.doubt))
+    def retreat(self, memory: Search, probe: Probe) -> Array:
+        """The minimum of a cubic through both ends, drawn back toward a parabola's (More and Thuente 1994)."""
+        # Dividing by the excess keeps the squares below from overflowing.
+        excess = probe.rise - probe.slope
+        drop, bend = ratio(-probe.slope, excess), ratio(probe.bend, excess)
+        cubic = ratio(drop, 3 - bend + root((3 - bend) ** 2 + 3 * (bend - 2) * drop))
+        return jnp.minimum(cubic, (cubic + drop / 2) / 2)
 
-        def push(new: Array, past: Array) -> Array:
-            return jnp.where(curved, jnp.concatenate([new[None], past[:-1]]), past)
+    def propose(
+        self, x: PyTree, memory: Search, probe: Probe, accepted: Array, restart: Array, term: Term | None
+    ) -> Search:
+        point, grad, model = memory.point, memory.grad, memory.model
+        box = None if term is None else term.bounds(x)
+        seen = probe.y if box is None else jnp.where(probe.s == 0, 0, probe.y)  # a held parameter shows no curvature
+        diagonal, square = updated_diagonal(model.diagonal, probe.s, seen, probe.bend)
+        curved = accepted & ~restart & (probe.bend > in_range(1e-6 * abs(probe.slope))) & jnp.isfinite(square)
+        scale = size(point)
+        gradient_step = in_range(scale * ratio(FIRST_MOVE * scale, peak(scale * grad), 1))
+        model = model.remember(curved, probe.s, probe.y, probe.bend, diagonal).forget(restart, gradient_step)
 
-        mode = jnp.where(probe.first, K["scale"], K["rscale"])
-        size = jnp.where(mode == 0, 1, jnp.where(mode == 1, jnp.maximum(abs(point), 1), jnp.where(point == 0, 1, abs(point))))
-        fresh = size * ratio(K["first"] * size, peak(size * grad), 1)
-        model = Curvature(
-            push(s, model.s),
-            push(y, model.y),
-            jnp.where(restart, 0, push(ratio(1, probe.bend), model.rho)),
-            jnp.where(restart, fresh, jnp.where(curved, diagonal, model.diagonal)),
-        )
-        length = old.length * jnp.where(accepted, K["grow"] * (1 + memory.doubt), retreat(probe, old.streak))
-        length = jnp.where(restart | curved, 1, length)
         if box is None:
-            d = newton(model, grad)
-            cap = K["trust"] * jnp.sqrt(ratio(dot(s, s / model.diagonal), dot(d, d / model.diagonal), 1))
-            length = jnp.where(curved & ~restart & (cap < 1), cap, length)
-            trial = point - length * d
+            direction = newton = model.times(grad)
         else:
-            plain = point - model.diagonal * grad
-            free = (plain > box[0]) & (plain < box[1])
-            ms, my = (jnp.where(free[None], a, 0) for a in model[:2])
-            rho = jnp.where(model.rho > 0, ratio(1, jnp.sum(ms * my, axis=1)), 0)
-            d = jnp.where(free, newton(Curvature(ms, my, rho, model.diagonal), jnp.where(free, grad, 0)), model.diagonal * grad)
-            trial = jnp.clip(point - length * d, *box)
-        trial = jnp.where(jnp.isfinite(trial) & ~self.exhausted(memory), trial, point)
-        return unflatten(trial, x), memory._replace(trial=trial, length=length, model=model)
+            # Two-metric projection (Bertsekas 1982): what a diagonal step would carry to a bound takes that step.
+            lower, upper = map(flatten, box)
+            plain = model.diagonal * grad
+            free = (point - plain > lower) & (point - plain < upper)
+            newton = jnp.where(free, model.restricted(free).times(jnp.where(free, grad, 0)), 0)
+            direction = jnp.where(free, newton, plain)
 
-
-def rescaled(h: Array, s: Array, y: Array, bend: Array) -> Array:
-    scaled = h * ratio(bend, dot(y, h * y), 1)
-    share = s * (s / scaled)
-    new = scaled / (jnp.maximum(1 - ratio(share, jnp.sum(share)), 0) + ratio(y * (scaled * y), bend))
-    new = jnp.minimum(new, 1e3 * scaled)
-    return jnp.where(K["diag"] == 0, scaled, new)
-
-
-def newton(model: Curvature, g: Array) -> Array:
-    def remove(q: Array, pair: tuple[Array, ...]) -> tuple[Array, Array]:
-        s, y, rho = pair
-        alpha = rho * dot(s, q)
-        return q - alpha * y, alpha
-
-    def restore(r: Array, pair: tuple[Array, ...]) -> tuple[Array, None]:
-        s, y, rho, alpha = pair
-        return r + (alpha - rho * dot(y, r)) * s, None
-
-    q, alphas = jax.lax.scan(remove, g, model[:3])
-    return jax.lax.scan(restore, model.diagonal * q, (*model[:3], alphas), reverse=True)[0]
+        # A step that found no upward curvature teaches the model nothing, and the next one just goes further.
+        growth = root(ratio(dot(newton, newton / model.diagonal), dot(probe.s, probe.s / model.diagonal)))
+        length = jnp.where(accepted, memory.length * reach(memory), memory.length)
+        length = jnp.where(restart, 1, jnp.where(curved, 1 / jnp.maximum(growth / reach(memory), 1), length))
+        trial = point - length * direction
+        if box is not None:
+            trial = jnp.where(trial <= lower, lower, jnp.where(trial >= upper, upper, trial))
+        return memory._replace(trial=trial, length=length, model=model)

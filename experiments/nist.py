@@ -1,0 +1,102 @@
+"""Fit NIST's 27 nonlinear regressions from both of their starts, with the default rule and no tuning.
+
+    python experiments/nist.py FOLDER      FOLDER holds the StRD files: Misra1a.dat, Thurber.dat, ...
+
+Exits 1 unless 52 of the 54 fits find 4 certified digits of every parameter, and no missed fit is reported
+as converged away from a stationary point.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.numpy import arctan, cos, exp, pi, polyval, sin
+
+import gdjax as gd
+
+DIGITS, TARGET, STEPS = 4, 52, 20_000
+
+
+def saturation(b: Array, x: Array) -> Array:
+    return b[0] * (1 - exp(-b[1] * x))
+
+
+def chwirut(b: Array, x: Array) -> Array:
+    return exp(-b[0] * x) / (b[1] + b[2] * x)
+
+
+def gauss(b: Array, x: Array) -> Array:
+    return b[0] * exp(-b[1] * x) + b[2] * exp(-(((x - b[3]) / b[4]) ** 2)) + b[5] * exp(-(((x - b[6]) / b[7]) ** 2))
+
+
+def lanczos(b: Array, x: Array) -> Array:
+    return b[0] * exp(-b[1] * x) + b[2] * exp(-b[3] * x) + b[4] * exp(-b[5] * x)
+
+
+def rational(b: Array, x: Array) -> Array:
+    top, bottom = b[: len(b) // 2 + 1], b[len(b) // 2 + 1 :]
+    return polyval(top[::-1], x) / (1 + x * polyval(bottom[::-1], x))
+
+
+def enso(b: Array, x: Array) -> Array:
+    cycles = (12, b[1], b[2]), (b[3], b[4], b[5]), (b[6], b[7], b[8])
+    return b[0] + sum(u * cos(2 * pi * x / period) + v * sin(2 * pi * x / period) for period, u, v in cycles)
+
+
+MODELS: dict[str, Callable[..., Array]] = {
+    "Bennett5": lambda b, x: b[0] * (b[1] + x) ** (-1 / b[2]),
+    "BoxBOD": saturation,
+    "Chwirut1": chwirut,
+    "Chwirut2": chwirut,
+    "DanWood": lambda b, x: b[0] * x ** b[1],
+    "ENSO": enso,
+    "Eckerle4": lambda b, x: b[0] / b[1] * exp(-0.5 * ((x - b[2]) / b[1]) ** 2),
+    "Gauss1": gauss,
+    "Gauss2": gauss,
+    "Gauss3": gauss,
+    "Hahn1": rational,
+    "Kirby2": rational,
+    "Lanczos1": lanczos,
+    "Lanczos2": lanczos,
+    "Lanczos3": lanczos,
+    "MGH09": lambda b, x: b[0] * (x**2 + x * b[1]) / (x**2 + x * b[2] + b[3]),
+    "MGH10": lambda b, x: b[0] * exp(b[1] / (x + b[2])),
+    "MGH17": lambda b, x: b[0] + b[1] * exp(-x * b[3]) + b[2] * exp(-x * b[4]),
+    "Misra1a": saturation,
+    "Misra1b": lambda b, x: b[0] * (1 - (1 + b[1] * x / 2) ** -2),
+    "Misra1c": lambda b, x: b[0] * (1 - (1 + 2 * b[1] * x) ** -0.5),
+    "Misra1d": lambda b, x: b[0] * b[1] * x / (1 + b[1] * x),
+    "Nelson": lambda b, x1, x2: b[0] - b[1] * x1 * exp(-b[2] * x2),
+    "Rat42": lambda b, x: b[0] / (1 + exp(b[1] - b[2] * x)),
+    "Rat43": lambda b, x: b[0] / (1 + exp(b[1] - b[2] * x)) ** (1 / b[3]),
+    "Roszman1": lambda b, x: b[0] - b[1] * x - arctan(b[2] / (x - b[3])) / pi,
+    "Thurber": rational,
+}
+
+
+class Regression(NamedTuple):
+    loss: Callable[[Array], Array]
+    starts: np.ndarray
+    certified: np.ndarray
+
+
+def read(folder: Path, name: str) -> Regression:
+    text = (folder / f"{name}.dat").read_text()
+    table = np.loadtxt(re.findall(r"^ *b\d+ *=(.*)$", text, re.MULTILINE))
+    y, *columns = np.loadtxt(text.rsplit("Data:", 1)[1].splitlines()[1:]).T
+    y = np.log(y) if "log[y]" in text else y
+    return Regression(lambda b: ((MODELS[name](b, *columns) - y) ** 2).sum(), table.T[:2], table.T[2])
+
+
+def digits(found: Any, certified: np.ndarray) -> float:
+    """How many digits the worst parameter has right, out of the 11 that NIST certifies."""
+    error = np.max(abs(np.asarray(found) / certified - 1))
+    return float(-np.log10(np.clip(np.nan_to_num(error, nan=1), 1e-11, 1)))

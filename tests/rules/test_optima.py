@@ -1,0 +1,233 @@
+"""Each pair of rule and term reaches the true optimum, or is refused."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.optimize
+from jax.tree_util import Partial
+from sklearn import datasets, linear_model
+
+import gdjax as gd
+from tests.rules.helpers import AdaBelief, coupled, descend, quadratic, quick_jit
+
+pytestmark = pytest.mark.usefixtures("x64")
+HESSIAN, CENTER = coupled()
+STEPS, WEIGHT, GROUPS = 6000, 0.03, np.array([0, 0, 1, 1, 2, 2])
+
+
+def decaying(lr):
+    return gd.ExponentialDecay(lr, 1e-6, STEPS)
+
+
+def soft(x, by):
+    return jnp.sign(x) * jnp.maximum(abs(x) - by, 0)
+
+
+def l1_norm(x):
+    return abs(x).sum()
+
+
+def floored(x):
+    return jnp.maximum(x, 0)
+
+
+def groups(x, u):
+    return sum(np.sqrt((x[GROUPS == k] ** 2).sum() + 1e-20) for k in range(3))
+
+
+# Each term: its wrapper, and for SciPy its penalty and inequalities in terms of x and u >= |x|.
+TERMS = {
+    "L1": (lambda r: gd.Penalized(r, gd.L1(WEIGHT)), lambda x, u: u.sum(), None),
+    "L2": (lambda r: gd.Penalized(r, gd.L2(WEIGHT)), lambda x, u: x @ x / 2, None),
+    "ElasticNet": (lambda r: gd.Penalized(r, gd.ElasticNet(WEIGHT, 0.8)), lambda x, u: 0.8 * u.sum() + x @ x / 10, None),
+    "GroupLasso": (lambda r: gd.Penalized(r, gd.GroupLasso(WEIGHT, groups=GROUPS)), groups, None),
+    "Proximal": (lambda r: gd.Penalized(r, gd.Proximal(l1_norm, soft, WEIGHT)), lambda x, u: u.sum(), None),
+    "Box": (lambda r: gd.Constrained(r, gd.Box(-0.2, 0.7)), None, lambda x: np.r_[x + 0.2, 0.7 - x]),
+    "Ball": (lambda r: gd.Constrained(r, gd.Ball(1)), None, lambda x: np.r_[1 - x @ x]),
+    "Simplex": (lambda r: gd.Constrained(r, gd.Simplex(2)), None, lambda x: np.r_[x, x.sum() - 2, 2 - x.sum()]),
+    "Projection": (lambda r: gd.Constrained(r, floored), None, lambda x: x),
+}
+RULES = {
+    "GradientDescent": gd.GradientDescent(1),
+    "Momentum": gd.Momentum(0.3),
+    "Nesterov": gd.Nesterov(0.3),
+    "FastGradient": gd.FastGradient(0.9, restart=True),
+    "Armijo": gd.Armijo(),
+    "Adagrad": gd.Adagrad(1),
+    "RMSProp": gd.RMSProp(decaying(0.3)),
+    "Adam": gd.Adam(decaying(0.3)),
+    "NAdam": gd.NAdam(decaying(0.3)),
+    "AMSGrad": gd.AMSGrad(0.1),
+    "AdamW": gd.AdamW(decaying(0.3)),
+    "Lion": gd.Lion(decaying(0.3)),
+    "Prodigy": gd.Prodigy(decaying(1)),
+    "user": AdaBelief(decaying(0.1)),
+    "optax": gd.from_optax(optax.sgd, learning_rate=0.3, momentum=0.9),
+    "LBFGS": gd.LBFGS(),
+    "OptimizedGradient": gd.OptimizedGradient(0.9, 100),
+}
+COUPLED, USERS = {"GroupLasso", "Ball", "Simplex"}, {"Proximal", "Projection"}
+REFUSED = {
+    **dict.fromkeys(["Adagrad", "RMSProp", "Adam", "NAdam", "AMSGrad"], USERS),
+    **dict.fromkeys(["AdamW", "Lion", "Prodigy", "user", "optax"], COUPLED | USERS),
+    "LBFGS": TERMS.keys() - {"L2", "Box"},
+    "OptimizedGradient": TERMS.keys() - {"L2"},
+}
+
+
+def optimum(*names):
+    """By SLSQP, which knows nothing of proximal maps."""
+    _, penalties, inequalities = zip(*(TERMS[name] for name in names))
+
+    def objective(v):
+        x, u = v[:6], v[6:]
+        return quadratic(HESSIAN, CENTER, x) + WEIGHT * sum(p(x, u) for p in penalties if p)
+
+    def slack(v):
+        return np.concatenate([v[6:] - v[:6], v[6:] + v[:6], *(c(v[:6]) for c in inequalities if c)])
+
+    constraints, options = {"type": "ineq", "fun": slack}, {"ftol": 1e-16, "maxiter": 1000}
+    start = np.r_[np.full(6, 1 / 3), np.ones(6)]
+    return scipy.optimize.minimize(
+        objective, start, method="SLSQP", jac="3-point", constraints=constraints, options=options
+    ).x[:6]
+
+
+def solved(rule):
+    return descend(rule, Partial(quadratic, HESSIAN, CENTER), np.full(6, 0.3), STEPS)
+
+
+def slope(rule, x):
+    return np.abs(quick_jit(type(rule).slope)(rule, x, HESSIAN @ (x - CENTER))).max()
+
+
+@pytest.mark.parametrize(("rule", "term"), list(itertools.product(RULES, TERMS)))
+def test_every_pair_reaches_the_optimum_or_is_refused(rule, term):
+    wrap = TERMS[term][0]
+    if term in REFUSED.get(rule, ()):
+        with pytest.raises(ValueError, match=f"cannot be combined with {term}.*(Use|use) "):
+            wrap(RULES[rule])
+    else:
+        np.testing.assert_allclose(solved(wrap(RULES[rule])), optimum(term), atol=2e-5)
+
+
+@pytest.mark.parametrize("term", TERMS)
+def test_the_slope_vanishes_at_the_optimum_and_not_beside_it(term):
+    rule = TERMS[term][0](RULES["GradientDescent"])
+    x = solved(rule)
+    assert slope(rule, x) < 1e-12 and np.abs(HESSIAN @ (x - CENTER)).max() > 1e-2
+    for nudge in 1e-5 * np.random.default_rng(0).normal(size=(5, 6)):
+        assert slope(rule, rule.feasible(x + nudge)) > 1e-9
+
+
+@pytest.mark.parametrize(
+    ("rule", "terms"),
+    [
+        ("Momentum", ("L1", "Box")),
+        ("Adam", ("Box", "L1")),
+        ("optax", ("Box", "L2", "ElasticNet")),
+        ("Armijo", ("L2", "Box", "L1")),
+        ("Adam", ("GroupLasso", "L1")),
+        ("FastGradient", ("L1", "Ball")),
+        ("Nesterov", ("Simplex", "L2")),
+        ("LBFGS", ("L2", "Box")),
+        ("Momentum", ("L1", "clip", "Box")),
+        ("GradientDescent", ("clip", "L2", "clip", "GroupLasso")),
+        ("Adam", ("L2", "ElasticNet", "clip")),
+        ("optax", ("L1", "clip")),
+    ],
+    ids=str,
+)
+def test_stacked_terms_and_clipping_keep_the_optimum(rule, terms):
+    rule = RULES[rule]
+    for term in terms:
+        rule = gd.Clipped(rule, 0.02) if term == "clip" else TERMS[term][0](rule)
+    x = solved(rule)
+    np.testing.assert_allclose(x, optimum(*(term for term in terms if term != "clip")), atol=2e-5)
+    assert slope(rule, x) < 1e-6 < 1e-3 < slope(rule, 0.9 * x)
+
+
+@pytest.mark.parametrize("terms", [("Box", "Ball"), ("Simplex", "L1"), ("GroupLasso", "Box"), ("Proximal", "Box")])
+def test_terms_whose_maps_do_not_compose_are_refused(terms):
+    inner = gd.Clipped(TERMS[terms[0]][0](gd.Momentum(0.1)), 1)
+    with pytest.raises(ValueError, match="cannot act on the same leaves"):
+        TERMS[terms[1]][0](inner)
+
+
+def test_muon_reaches_a_sparse_bounded_matrix():
+    rule = gd.Penalized(gd.Constrained(gd.Muon(decaying(0.3)), gd.Box(-0.2, 0.7)), gd.L1(WEIGHT))
+    x = descend(rule, lambda x: quadratic(HESSIAN, CENTER, x.ravel()), np.zeros((2, 3)), STEPS)
+    np.testing.assert_allclose(x.ravel(), optimum("L1", "Box"), atol=2e-5)
+
+
+@pytest.mark.parametrize("kind", [gd.Momentum, gd.Nesterov, gd.Adam, gd.NAdam, gd.AMSGrad, gd.RMSProp, gd.Adagrad])
+def test_a_run_that_starts_at_the_optimum_stays_there(kind):
+    """This holds only if the stride is right from the first step on."""
+    rule, x = gd.Penalized(kind(0.1), gd.L1(1)), jnp.float64(2)
+    state = rule.init(x)
+    for _ in range(3):
+        x, state = rule.update(x, state, x - 3)
+        assert x == pytest.approx(2, abs=1e-12)
+
+
+def squares(inputs, targets, p):
+    return jnp.mean((inputs @ p["w"] + p["b"] - targets) ** 2) / 2
+
+
+def logistic(inputs, labels, p):
+    return optax.sigmoid_binary_cross_entropy(inputs @ p["w"] + p["b"], labels).mean()
+
+
+def fit(rule, loss, inputs, targets):
+    p = descend(rule, Partial(loss, inputs, targets), {"w": np.zeros(inputs.shape[1]), "b": np.zeros(())}, 3000)
+    return np.r_[p["w"], p["b"]]
+
+
+@pytest.mark.parametrize(
+    ("rule", "term", "reference"),
+    [
+        (gd.FastGradient(1, restart=True), gd.L1(0.2), linear_model.Lasso(0.2, tol=1e-14)),
+        (gd.Adam(gd.WarmupCosine(5, 3000)), gd.L1(0.2), linear_model.Lasso(0.2, tol=1e-14)),
+        (gd.Momentum(1), gd.ElasticNet(0.01, 0.7), linear_model.ElasticNet(0.01, l1_ratio=0.7, tol=1e-14)),
+        (gd.LBFGS(), gd.L2(0.001), linear_model.Ridge(0.001 * 442)),
+    ],
+    ids=["lasso", "lasso by Adam", "elastic net", "ridge"],
+)
+def test_diabetes_fits_agree_with_scikit_learn(rule, term, reference):
+    inputs, targets = datasets.load_diabetes(return_X_y=True)
+    reference.fit(inputs, targets)
+    found = fit(gd.Penalized(rule, term, only={"w": True}), squares, inputs, targets)
+    np.testing.assert_allclose(found, np.r_[reference.coef_, reference.intercept_], rtol=1e-6)  # and its exact zeros
+
+
+@pytest.mark.parametrize(("term", "l1_ratio"), [(gd.L1({"w": 0.05}), 1), (gd.L2({"w": 0.05}), 0)], ids=["L1", "L2"])
+def test_logistic_fits_of_the_wine_table_agree_with_scikit_learn(term, l1_ratio):
+    inputs, labels = datasets.load_wine(return_X_y=True)
+    inputs, labels = (inputs - inputs.mean(0)) / inputs.std(0), (labels == 1).astype(float)
+    reference = linear_model.LogisticRegression(
+        C=1 / (0.05 * len(labels)), l1_ratio=l1_ratio, solver="saga", tol=1e-12, max_iter=10_000, random_state=0
+    ).fit(inputs, labels)
+    found = fit(gd.Penalized(gd.FastGradient(0.5, restart=True), term), logistic, inputs, labels)
+    np.testing.assert_allclose(found, np.r_[reference.coef_[0], reference.intercept_], rtol=1e-6)
+
+
+@pytest.mark.parametrize("rule", [gd.Nesterov(1), gd.LBFGS()], ids=["Nesterov", "LBFGS"])
+def test_a_bounded_fit_agrees_with_scipy(rule):
+    inputs, targets = datasets.load_diabetes(return_X_y=True)
+    bounds = np.r_[np.zeros(10), -np.inf], np.r_[np.full(10, 400), np.inf]
+    reference = scipy.optimize.lsq_linear(np.c_[inputs, np.ones(442)], targets, bounds, method="bvls")
+    assert {-1, 0, 1} == set(reference.active_mask)
+    found = fit(gd.Constrained(rule, gd.Box({"w": 0}, {"w": 400})), squares, inputs, targets)
+    np.testing.assert_allclose(found, reference.x, rtol=1e-6, atol=1e-9)
+
+
+def test_the_derivative_of_a_lasso_solution_by_its_weight():
+    def step(weight):
+        penalized, x = gd.Penalized(gd.GradientDescent(1), gd.L1(weight)), jnp.zeros(2)
+        return penalized.update(x, penalized.init(x), x - jnp.array([3, 0.5]))[0]
+
+    assert jax.jacrev(step)(1.0).tolist() == [-1, 0]

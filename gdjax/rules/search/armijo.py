@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.pytree import PyTree
-from gdjax.rules.search.backtracking import K, FIRST_MOVE, Backtracking, Probe, Search, reach, size
+from gdjax.rules.search.backtracking import FIRST_MOVE, Backtracking, Probe, Search, reach, size
 from gdjax.rules.search.flat import dot, flatten, in_range, peak, ratio, unflatten
 from gdjax.rules.term import Term
 
@@ -45,7 +45,7 @@ class Armijo(Backtracking):
         self, x: PyTree, memory: Search, probe: Probe, accepted: Array, restart: Array, term: Term | None
     ) -> Search:
         fit = jnp.where(probe.rise > probe.slope, self.retreat(memory, probe), jnp.inf)
-        growth = jnp.where(accepted, jnp.clip(K["grow"] * fit, K.get("least", 1), reach(memory)), 1)
+        growth = jnp.where(accepted, jnp.clip(0.8 * fit, 1, reach(memory)), 1)  # all of fit fails half the time
         fresh = ratio(FIRST_MOVE * peak(size(memory.point)), peak(memory.grad), 1)
         length = in_range(jnp.where(restart, fresh, memory.length * growth))
         trial = memory.point - length * memory.grad

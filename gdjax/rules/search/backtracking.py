@@ -15,7 +15,6 @@ from gdjax.rules.term import Term
 
 PATIENCE = 36  # the doubt at which a search is exhausted; it restarts halfway there
 FIRST_MOVE = 0.1  # of a parameter's size; a bolder first step can land on a plateau and never leave
-K = dict(grow=1, least=1)
 
 
 class Search(NamedTuple):
@@ -45,7 +44,7 @@ class Probe(NamedTuple):
     slope: Array  # the change of the loss that the old gradient predicts
     bend: Array  # s . y
     rise: Array  # the change of the loss
-    first: Array  # no point was accepted before
+    first: Array  # no point of this loss was accepted before
 
 
 class Backtracking(Rule):
@@ -97,7 +96,7 @@ class Backtracking(Rule):
 
     def step(self, x: PyTree, memory: Search, g: PyTree, tick: Tick) -> tuple[PyTree, Search]:
         accepted, probe = self._judge(x, memory, g, tick)
-        fell = accepted & (probe.objective + probe.blur < memory.mark)
+        fell = accepted & (probe.first | (probe.objective + probe.blur < memory.mark))
         sound = accepted & self._above_noise(memory, probe, _epsilon(x)) & ~self.exhausted(memory)
         doubt = jnp.where(fell, 0, jnp.clip(jnp.where(sound, memory.doubt - 2, memory.doubt + 1), 0, PATIENCE))
         restart = probe.first | (~sound & (doubt == PATIENCE // 2))
@@ -114,7 +113,9 @@ class Backtracking(Rule):
             doubt=doubt,
         )
         memory = self.propose(x, memory, probe, accepted, restart, tick.term)
-        trial = jnp.where(jnp.isfinite(memory.trial) & ~self.exhausted(memory), memory.trial, memory.point)
+        # A second look at the point, just before the restart, shows whether the caller has changed the loss.
+        stays = self.exhausted(memory) | (~sound & (doubt == PATIENCE // 2 - 1))
+        trial = jnp.where(jnp.isfinite(memory.trial) & ~stays, memory.trial, memory.point)
         return unflatten(trial, x), memory._replace(trial=trial, length=in_range(memory.length))
 
     def answer(self, x: PyTree, memory: Search) -> PyTree:
@@ -133,12 +134,12 @@ class Backtracking(Rule):
         point, grad = flatten(x), flatten(g)
         value = jnp.asarray(tick.value).astype(point.dtype)
         objective = value if tick.term is None else value + jnp.asarray(tick.term.value(x)).astype(point.dtype)
-        first = jnp.isinf(memory.value)
-        s, y = point - memory.point, grad - memory.grad
-        slope, bend, rise = dot(memory.grad, s), dot(s, y), jnp.where(first, 0, value - memory.value)
+        blur = _epsilon(x) ** 0.6 * jnp.maximum(abs(value), abs(objective))
+        s, y, rise = point - memory.point, grad - memory.grad, value - memory.value
+        first = jnp.isinf(memory.value) | (jnp.all(s == 0) & (abs(rise) > blur))
+        slope, bend, rise = dot(memory.grad, s), dot(s, y), jnp.where(first, 0, rise)
         # Where rounding may hide the change of the loss, the slopes at both ends give it (Hager and Zhang 2005).
         # Measuring from the mark as well keeps such steps from adding up to a climb.
-        blur = _epsilon(x) ** 0.6 * jnp.maximum(abs(value), abs(objective))
         rise = jnp.where((abs(rise) <= blur) & (objective - memory.mark <= blur), slope + bend / 2, rise)
         probe = Probe(point, value, grad, objective, blur, s, y, slope, bend, rise, first)
         finite = jnp.isfinite(value) & jnp.isfinite(bend)  # any NaN or infinity in x or g ends up in bend

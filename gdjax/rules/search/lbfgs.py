@@ -39,7 +39,7 @@ class LBFGS(Backtracking):
         return Curvature.empty(self.history, point)
 
     def last_pair(self, model: Curvature) -> tuple[Array, Array]:
-        return model.s[0], model.y[0]
+        return model.row(0)[:2]
 
     def allowance(self, memory: Search, probe: Probe) -> Array:
         return 1e-4 * jnp.minimum(probe.slope, 0)
@@ -71,13 +71,14 @@ class LBFGS(Backtracking):
             lower, upper = map(flatten, box)
             plain = model.diagonal * grad
             free = (point - plain > lower) & (point - plain < upper)
-            newton = jnp.where(free, model.restricted(free).times(jnp.where(free, grad, 0)), 0)
+            newton = model.times(grad, free)
             direction = jnp.where(free, newton, plain)
 
         # A step that found no upward curvature teaches the model nothing, and the next one just goes further.
         growth = root(ratio(dot(newton, newton / model.diagonal), dot(probe.s, probe.s / model.diagonal)))
-        length = jnp.where(accepted, memory.length * reach(memory), memory.length)
-        length = jnp.where(restart, 1, jnp.where(curved, 1 / jnp.maximum(growth / reach(memory), 1), length))
+        wanted = jnp.where(curved, 1, memory.length * reach(memory))
+        length = jnp.where(growth * wanted > reach(memory), ratio(reach(memory), growth), wanted)
+        length = jnp.where(restart, 1, jnp.where(accepted, length, memory.length))
         trial = point - length * direction
         if box is not None:
             trial = jnp.where(trial <= lower, lower, jnp.where(trial >= upper, upper, trial))

@@ -27,6 +27,13 @@ class FastGradient(Rule):
     Here theta' = (1 + sqrt(1 + 4 theta^2)) / 2, and the answer is z. After N steps its gap is at most
     2 L R^2 / (N + 1)^2. Under a penalty this is FISTA (Beck and Teboulle 2009). `restart` drops the momentum whenever
     it points uphill (O'Donoghue and Candes 2015), which gives a geometric rate on strongly convex losses.
+
+    >>> rule = FastGradient(0.5)
+    >>> x, state = 1.0, rule.init(1.0)
+    >>> for _ in range(2):
+    ...     x, state = rule.update(x, state, grad=x)  # the loss is x^2 / 2
+    >>> print(f"{rule.solution(x, state):.3f}, with the next gradient taken at {x:.3f}")
+    0.250, with the next gradient taken at 0.180
     """
 
     lr: Rate = rate()
@@ -64,10 +71,15 @@ class FastGradient(Rule):
 
 
 class OptimizedGradient(Rule):
-    """Kim and Fessler 2016: FastGradient's step, and theta / theta' * (z' - x) more, with a longer last step.
+    """Kim and Fessler 2016: x <- z' + (theta - 1) / theta' * (z' - z) + theta / theta' * (z' - x).
 
-    Its worst gap after exactly `steps` steps is half FastGradient's bound, and the least that any first-order method
-    can promise. Beyond `steps` it begins again from where it is.
+    z' and theta' are as in FastGradient, with 8 for 4 in the last step. The gap after exactly `steps` steps is at most
+    half FastGradient's bound, and no first-order method can promise less. Beyond `steps` it begins again.
+
+    >>> rule = OptimizedGradient(1.0, steps=1)
+    >>> x, state = rule.update(1.0, rule.init(1.0), grad=1.0)
+    >>> print(x**2 / 2)  # this loss is its worst case
+    0.125
     """
 
     lr: Rate = rate()

@@ -18,16 +18,25 @@ class Moments(NamedTuple):
 
 
 class PeakMoments(NamedTuple):
-    moments: Moments
+    mean: Array
+    square: Array
     peak: Array
 
 
 class Adagrad(ElementwiseRule):
-    """Duchi, Hazan and Singer 2011: v <- v + g^2, then x <- x - lr * g / sqrt(v + eps)."""
+    """Duchi, Hazan and Singer 2011: v <- v + g^2, then x <- x - lr * g / sqrt(v + eps).
+
+    >>> rule = Adagrad(0.1, initial_accumulator_value=0)
+    >>> x, state = rule.update(1.0, rule.init(1.0), grad=3.0)
+    >>> x, state = rule.update(x, state, grad=4.0)
+    >>> print(f"{x:.3f}")  # steps of 0.1 * 3 / 3 and 0.1 * 4 / 5
+    0.820
+    """
 
     lr: Rate = rate()
     initial_accumulator_value: Scalar = nonnegative(0.1)
     eps: Scalar = positive(1e-7)
+    timeless = True
 
     def zero(self, x: Array) -> Array:
         return jnp.full_like(x, self.initial_accumulator_value)
@@ -41,11 +50,18 @@ class Adagrad(ElementwiseRule):
 
 
 class RMSProp(ElementwiseRule):
-    """Tieleman and Hinton 2012: v <- decay * v + (1 - decay) * g^2, then x <- x - lr * g / sqrt(v + eps)."""
+    """Tieleman and Hinton 2012: v <- decay * v + (1 - decay) * g^2, then x <- x - lr * g / sqrt(v + eps).
+
+    >>> rule = RMSProp(0.1, decay=0.75)
+    >>> x, state = rule.update(1.0, rule.init(1.0), grad=50.0)
+    >>> print(f"{x:.3f}")  # v = 50^2 / 4
+    0.800
+    """
 
     lr: Rate = rate()
     decay: Scalar = fraction(0.9)
     eps: Scalar = positive(1e-8)
+    timeless = True
 
     def zero(self, x: Array) -> Array:
         return jnp.zeros_like(x)
@@ -64,12 +80,18 @@ class _AdamFamily(ElementwiseRule):
     b2: Scalar = fraction(0.999)
     eps: Scalar = positive(1e-8)
 
-    def averaged(self, past: Moments, g: Array) -> Moments:
+    def averaged(self, past: Moments | PeakMoments, g: Array) -> Moments:
         return Moments(self.b1 * past.mean + (1 - self.b1) * g, self.b2 * past.square + (1 - self.b2) * g * g)
 
 
 class Adam(_AdamFamily):
-    """Kingma and Ba 2015: x <- x - lr * m / (sqrt(v) + eps), for unbiased running means m of g and v of g^2."""
+    """Kingma and Ba 2015: x <- x - lr * m / (sqrt(v) + eps), for unbiased running means m of g and v of g^2.
+
+    >>> rule = Adam(0.1)
+    >>> x, state = rule.update(1.0, rule.init(1.0), grad=50.0)
+    >>> print(f"{x:.3f}")  # the first step is lr, whatever the gradient's size
+    0.900
+    """
 
     def zero(self, x: Array) -> Moments:
         return Moments(jnp.zeros_like(x), jnp.zeros_like(x))
@@ -83,7 +105,13 @@ class Adam(_AdamFamily):
 
 
 class AdamW(Adam):
-    """Loshchilov and Hutter 2019: Adam's step, and x <- x - lr * weight_decay * x beside it."""
+    """Loshchilov and Hutter 2019: Adam's step, and x <- x - lr * weight_decay * x beside it.
+
+    >>> rule = AdamW(0.1, weight_decay=0.5)
+    >>> x, state = rule.update(1.0, rule.init(1.0), grad=50.0)
+    >>> print(f"{x:.3f}")
+    0.850
+    """
 
     weight_decay: Rate = rate(1e-4)
 
@@ -92,7 +120,13 @@ class AdamW(Adam):
 
 
 class NAdam(Adam):
-    """Dozat 2016: Adam with m taken a step ahead, as b1 * m + (1 - b1) * g, each part unbiased."""
+    """Dozat 2016: Adam with m taken a step ahead, as b1 * m + (1 - b1) * g, each part unbiased.
+
+    >>> rule = NAdam(0.1)
+    >>> x, state = rule.update(1.0, rule.init(1.0), grad=50.0)
+    >>> print(f"{x:.3f}")  # Adam gives 0.900
+    0.853
+    """
 
     def move(self, x: Array, past: Moments, g: Array, t: Array) -> tuple[Array, Moments]:
         now = self.averaged(past, g)
@@ -103,14 +137,21 @@ class NAdam(Adam):
 
 
 class AMSGrad(_AdamFamily):
-    """Reddi, Kale and Kumar 2018: Adam with the largest unbiased v so far, so that its steps never grow back."""
+    """Reddi, Kale and Kumar 2018: Adam with the largest unbiased v so far, so that its steps never grow back.
+
+    >>> rule = AMSGrad(0.1, b1=0, b2=0.5)
+    >>> x, state = rule.update(1.0, rule.init(1.0), grad=50.0)
+    >>> x, state = rule.update(x, state, grad=5.0)
+    >>> print(f"{x:.3f}")  # the second step is still divided by 50
+    0.890
+    """
 
     def zero(self, x: Array) -> PeakMoments:
-        return PeakMoments(Moments(jnp.zeros_like(x), jnp.zeros_like(x)), jnp.zeros_like(x))
+        return PeakMoments(jnp.zeros_like(x), jnp.zeros_like(x), jnp.zeros_like(x))
 
     def move(self, x: Array, past: PeakMoments, g: Array, t: Array) -> tuple[Array, PeakMoments]:
-        moments = self.averaged(past.moments, g)
-        now = PeakMoments(moments, jnp.maximum(past.peak, moments.square * unbiasing(self.b2, t)))
+        moments = self.averaged(past, g)
+        now = PeakMoments(*moments, jnp.maximum(past.peak, moments.square * unbiasing(self.b2, t)))
         return x - self.stride(now, t) * (unbiasing(self.b1, t) * moments.mean), now
 
     def stride(self, now: PeakMoments, t: Array) -> Array:
@@ -121,12 +162,18 @@ class Lion(ElementwiseRule):
     """Chen et al. 2023: x <- x - lr * (sign(b1 * m + (1 - b1) * g) + weight_decay * x).
 
     Then m <- b2 * m + (1 - b2) * g. Every entry moves by about lr a step, so the rate must be small, and decay.
+
+    >>> rule = Lion(0.1, weight_decay=0)
+    >>> x, state = rule.update(1.0, rule.init(1.0), grad=1e-6)
+    >>> print(f"{x:.3f}")
+    0.900
     """
 
     lr: Rate = rate()
     b1: Scalar = fraction(0.9)
     b2: Scalar = fraction(0.99)
     weight_decay: Rate = rate(1e-3)
+    timeless = True
 
     def zero(self, x: Array) -> Array:
         return jnp.zeros_like(x)

@@ -9,18 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax.pytree import PyTree, Record, real_dtype
+from gdjax.pytree import PyTree, Record, real_dtype, tree_where
 from gdjax.rules.schedule import numbers_at
 from gdjax.rules.skeleton import Skeleton, Trains
 from gdjax.rules.term import Term
 
+ORDER = "The order is update(params, state, grad), and not optax's update(grad, state, params)."
 
-class State(Record):
+
+class State(NamedTuple):
     """What a rule carries from one update to the next."""
 
-    count: Array  # updates made
+    # A named tuple, since jit takes one apart without calling Python, and Flax and Orbax can save one.
+    count: Any  # type: ignore[assignment]  # updates made; None from the `init` of a rule that has no use for it
     memory: PyTree  # the rule's own
-    residual: PyTree  # what rounding took from 16-bit parameters; None for the others
+    residual: PyTree  # what rounding took from 16-bit parameters; None if there are none
 
 
 class Tick(NamedTuple):
@@ -52,21 +55,27 @@ class Rule(Record):
         """The state before the first update."""
         skeleton = Skeleton.of(params)
         x = jax.tree.map(jnp.asarray, skeleton.trainable(params))
-        return State(jnp.zeros((), jnp.int32), self.start(x), skeleton.residual(x))
+        return State(jnp.zeros((), jnp.int32) if self.counts else None, self.start(x), skeleton.residual(x))
 
-    def update(self, params: PyTree, state: State, grad: PyTree, value: Any = None) -> tuple[PyTree, State]:
+    def update(self, params: PyTree, state: State, grad: PyTree = None, value: Any = None) -> tuple[PyTree, State]:
         """One step: the next point to evaluate, and the new state. `grad` is what `jax.grad` returns."""
-        if not isinstance(state, State) or isinstance(grad, State):
-            raise TypeError("update takes (params, state, grad), with the state from init, in that order.")
+        if not isinstance(state, State) or grad is None:
+            raise TypeError(f"update needs the state from init, and a gradient. {ORDER}")
+        if state.count is None and self.counts:
+            raise ValueError(f"{self!r:.200} reads the step count, which this state lacks. Use its own init.")
         if value is None and self.traits.needs_value:
             raise TypeError(f"{type(self).__name__} needs the loss as well: call update(..., value=loss).")
+        if np.ndim(value):
+            raise ValueError(f"update's value must be the loss, one number, but has shape {np.shape(value)}.")
         skeleton = Skeleton.of(params)
         g = uphill(_checked_gradient(skeleton, params, grad))
         x = restored(skeleton.trainable(params), state.residual)
+        count = jnp.zeros((), jnp.int32) if state.count is None else jnp.asarray(state.count)
         value = None if value is None else jnp.asarray(value).astype(real_dtype(x))
-        x, memory = self.step(x, state.memory, g, Tick(state.count, value))
-        count = state.count + (state.count < np.iinfo(np.int32).max).astype(jnp.int32)
-        return skeleton.join(x, skeleton.riders(params)), State(count, memory, skeleton.residual(x))
+        moved = self.step(x, state.memory, g, Tick(count, value))
+        x, memory = self._entered(x, moved, count) if self.traits.searches else moved
+        following = None if state.count is None else jnp.minimum(count, np.iinfo(np.int32).max - 1) + 1
+        return skeleton.join(x, skeleton.riders(params)), State(following, memory, skeleton.residual(x))
 
     def solution(self, params: PyTree, state: State) -> PyTree:
         """The answer so far. It differs from `params` when those are a trial, a look-ahead or not yet averaged."""
@@ -77,6 +86,11 @@ class Rule(Record):
     @property
     def traits(self) -> Traits:
         return Traits()
+
+    @property
+    def counts(self) -> bool:
+        """Whether `step` reads `tick.count`. If not, `init` spares each jitted `update` an array."""
+        return True
 
     def start(self, x: PyTree) -> PyTree:
         """The memory before the first step."""
@@ -130,6 +144,14 @@ class Rule(Record):
         """This rule with its schedules read at `count`, and its own numbers as arrays of `dtype`."""
         return numbers_at(self, count, dtype)
 
+    def _entered(self, x: PyTree, moved: tuple[PyTree, PyTree], count: Array) -> tuple[PyTree, PyTree]:
+        """`moved`, unless a search began outside its constraint: no point within might ever beat that start."""
+        inside = self.feasible(x)
+        strays = [jnp.any(a != b) for a, b in zip(jax.tree.leaves(inside), jax.tree.leaves(x)) if a is not b]
+        if not strays:
+            return moved
+        return tree_where((count == 0) & jnp.stack(strays).any(), (inside, self.start(inside)), moved)
+
 
 def uphill(grad: PyTree) -> PyTree:
     """`jax.grad` returns the conjugate of the direction of steepest ascent."""
@@ -138,6 +160,8 @@ def uphill(grad: PyTree) -> PyTree:
 
 def restored(x: PyTree, residual: PyTree) -> PyTree:
     """`x` with what rounding took from it added back."""
+    if residual is None:
+        return jax.tree.map(jnp.asarray, x)
     try:
         return jax.tree.map(lambda leaf, lost: jnp.asarray(leaf if lost is None else leaf + lost), x, residual)
     except ValueError as error:
@@ -148,7 +172,7 @@ def _checked_gradient(skeleton: Skeleton, params: PyTree, grad: PyTree) -> PyTre
     try:
         given = skeleton.treedef.flatten_up_to(grad)
     except ValueError as error:
-        raise ValueError(f"The gradient's tree does not match the parameters': {error}") from None
+        raise ValueError(f"The gradient's tree does not match the parameters'. {ORDER} {error}") from None
     for index, (leaf, g, role) in enumerate(zip(jax.tree.leaves(params), given, skeleton.roles)):
         if isinstance(role, Trains) and (g is None or np.shape(g) != np.shape(leaf)):
             path = jax.tree_util.keystr(jax.tree.leaves_with_path(params)[index][0])

@@ -14,15 +14,16 @@ from gdjax.rules.schedule import Rate, rate
 
 
 class GradientDescent(ElementwiseRule):
-    """x <- x - lr * g. With a `batch_size`, this is stochastic gradient descent.
+    """Cauchy 1847: x <- x - lr * g. With a `batch_size`, this is stochastic descent (Robbins and Monro 1951).
 
-    >>> rule = GradientDescent(0.5)
-    >>> float(rule.update(1.0, rule.init(1.0), 1.0)[0])
-    0.5
+    >>> rule = GradientDescent(0.1)
+    >>> x, state = rule.update(1.0, rule.init(1.0), grad=2.0)
+    >>> print(f"{x:.3f}")
+    0.800
     """
 
     lr: Rate = rate()
-    even = True
+    even = timeless = True
 
     def move(self, x: Array, memory: tuple[()], g: Array, t: Array) -> tuple[Array, tuple[()]]:
         return x - self.lr * g, ()
@@ -32,11 +33,18 @@ class GradientDescent(ElementwiseRule):
 
 
 class Momentum(ElementwiseRule):
-    """The heavy ball (Polyak 1964): m <- beta * m + g, then x <- x - lr * m."""
+    """The heavy ball (Polyak 1964): m <- beta * m + g, then x <- x - lr * m.
+
+    >>> rule = Momentum(0.1, beta=0.5)
+    >>> x, state = rule.update(1.0, rule.init(1.0), grad=1.0)
+    >>> x, state = rule.update(x, state, grad=1.0)
+    >>> print(f"{x:.3f}")  # steps of 0.1 and 0.15
+    0.750
+    """
 
     lr: Rate = rate()
     beta: Scalar = fraction(0.9)
-    even = True
+    even = timeless = True
 
     def zero(self, x: Array) -> Array:
         return jnp.zeros_like(x)
@@ -50,7 +58,16 @@ class Momentum(ElementwiseRule):
 
 
 class Nesterov(Momentum):
-    """Nesterov's momentum (Sutskever et al. 2013): m <- beta * m + g, then x <- x - lr * (g + beta * m)."""
+    """Nesterov's momentum (Sutskever et al. 2013): m <- beta * m + g, then x <- x - lr * (g + beta * m).
+
+    >>> rule = Nesterov(0.1, beta=0.5)
+    >>> x, state = rule.update(1.0, rule.init(1.0), grad=1.0)
+    >>> x, state = rule.update(x, state, grad=1.0)
+    >>> print(f"{x:.3f}")  # steps of 0.15 and 0.175
+    0.675
+    """
+
+    timeless = True
 
     def move(self, x: Array, m: Array, g: Array, t: Array) -> tuple[Array, Array]:
         m = self.beta * m + g

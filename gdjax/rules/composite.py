@@ -88,8 +88,14 @@ def _as_penalty(name: str, term: Any) -> Term:
 class Constrained(_Composite):
     """Keeps the parameters, or the leaves that `only` marks True, in a convex set.
 
-    The inner rule projects in its own metric, so it settles at the true constrained optimum; a rule that cannot is
-    refused.
+    For gradient descent this is x <- project(x - lr * g) (Goldstein 1964). Other rules project in their own metric,
+    so they settle at the true constrained optimum; a rule that cannot is refused.
+
+    >>> import gdjax as gd
+    >>> rule = gd.Constrained(gd.GradientDescent(0.1), gd.Box(lo=0.5))
+    >>> x, state = rule.update(1.0, rule.init(1.0), grad=50.0)
+    >>> print(f"{x:.3f}")
+    0.500
     """
 
     term: Term = field(convert=_as_constraint)
@@ -98,8 +104,16 @@ class Constrained(_Composite):
 class Penalized(_Composite):
     """Adds a convex penalty on the parameters, or on the leaves that `only` marks True, to the loss.
 
-    The inner rule applies it with its own metric and effective step, so it settles at the true optimum; a rule that
-    cannot is refused.
+    For gradient descent this is x <- prox(x - lr * g, lr) (Combettes and Wajs 2005). Other rules use their own metric
+    and effective step, so they settle at the true optimum; a rule that cannot is refused.
+
+    >>> import gdjax as gd
+    >>> rule = gd.Penalized(gd.Adam(0.1), gd.L1(1.0))
+    >>> x, state, update = 0.0, rule.init(0.0), jax.jit(rule.update)
+    >>> for _ in range(300):
+    ...     x, state = update(x, state, grad=x - 3)
+    >>> print(f"{x:.3f}")  # the minimum of (x - 3)^2 / 2 + |x|
+    2.000
     """
 
     term: Term = field(convert=_as_penalty)

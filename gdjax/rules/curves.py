@@ -27,7 +27,12 @@ class Curve(Schedule):
 
 
 class Warmup(Curve):
-    """Any rate or schedule, times min(1, (k + 1) / steps)."""
+    """Any rate or schedule, times min(1, (k + 1) / steps).
+
+    >>> schedule = Warmup(1.0, steps=4)
+    >>> [round(float(schedule(k)), 2) for k in (0, 1, 3, 9)]
+    [0.25, 0.5, 1.0, 1.0]
+    """
 
     lr: Rate = rate()
     steps: Scalar = nonnegative()
@@ -37,7 +42,12 @@ class Warmup(Curve):
 
 
 class WarmupCosine(Curve):
-    """A line from 0 up to `lr` at k = warmup, half a cosine wave down to `end` at k = steps, and then `end`."""
+    """A line from 0 up to `lr` at k = warmup, half a cosine wave down to `end` at k = steps, and then `end`.
+
+    >>> schedule = WarmupCosine(1.0, steps=110, warmup=10)
+    >>> [round(float(schedule(k)), 2) for k in (0, 10, 60, 110)]
+    [0.0, 1.0, 0.5, 0.0]
+    """
 
     lr: Scalar = nonnegative()
     steps: Scalar = positive()
@@ -60,7 +70,12 @@ class WarmupCosine(Curve):
 
 
 class ExponentialDecay(Curve):
-    """lr * factor^(k / every)."""
+    """lr * factor^(k / every).
+
+    >>> schedule = ExponentialDecay(1.0, factor=0.5, every=10)
+    >>> [round(float(schedule(k)), 2) for k in (0, 10, 20)]
+    [1.0, 0.5, 0.25]
+    """
 
     lr: Scalar = nonnegative()
     factor: Scalar = number(holds=lambda v: (v > 0) & (v <= 1), wanted="above 0 and at most 1")
@@ -71,7 +86,12 @@ class ExponentialDecay(Curve):
 
 
 class InverseTime(Curve):
-    """lr / (1 + k / timescale): the decay that gives SGD a gap of 1 / k on a strongly convex loss."""
+    """lr / (1 + k / timescale): the decay that gives SGD a gap of 1 / k on a strongly convex loss.
+
+    >>> schedule = InverseTime(1.0, timescale=10)
+    >>> [round(float(schedule(k)), 2) for k in (0, 10, 30)]
+    [1.0, 0.5, 0.25]
+    """
 
     lr: Scalar = nonnegative()
     timescale: Scalar = positive(1)
@@ -81,7 +101,12 @@ class InverseTime(Curve):
 
 
 class InverseSqrt(Curve):
-    """lr / sqrt(1 + k / timescale): with `Averaged`, the decay that gives a gap of 1 / sqrt(k) on a convex loss."""
+    """lr / sqrt(1 + k / timescale): with `Averaged`, the decay that gives a gap of 1 / sqrt(k) on a convex loss.
+
+    >>> schedule = InverseSqrt(1.0)
+    >>> [round(float(schedule(k)), 2) for k in (0, 3, 15)]
+    [1.0, 0.5, 0.25]
+    """
 
     lr: Scalar = nonnegative()
     timescale: Scalar = positive(1)
@@ -95,6 +120,10 @@ class Silver(Curve):
 
     rho is 1 + sqrt(2). With lr = 1 / L, plain gradient descent has a gap of order N^-1.27 after N = 2^j - 1 steps.
     In between, the loss rises at times.
+
+    >>> schedule = Silver(1.0)
+    >>> [round(float(schedule(k)), 2) for k in (0, 1, 2, 3)]
+    [1.41, 2.0, 1.41, 3.41]
     """
 
     lr: Scalar = nonnegative()

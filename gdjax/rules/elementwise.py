@@ -11,6 +11,7 @@ from jax import Array
 from gdjax.pytree import PyTree, real_dtype
 from gdjax.rules.base import Tick
 from gdjax.rules.plain import PlainRule
+from gdjax.rules.schedule import Schedule
 from gdjax.rules.term import Term
 
 
@@ -21,12 +22,19 @@ class ElementwiseRule(PlainRule):
     """
 
     even: ClassVar[bool] = False  # whether `stride` is one number for all entries; it is then given no memory
+    timeless: ClassVar[bool] = False  # whether `move` ignores `t`
     _strides: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "move" in vars(cls) or "stride" in vars(cls):  # a parent's stride says nothing of a new move
             cls._strides = "stride" in vars(cls)
+        if "move" in vars(cls):
+            cls.timeless = vars(cls).get("timeless", False)
+
+    @property
+    def counts(self) -> bool:
+        return not self.timeless or any(isinstance(getattr(self, name), Schedule) for name in self.child_names)
 
     def zero(self, x: Array) -> Any:
         """The memory for one array before the first step: an array like `x`, or a tuple of them."""
@@ -42,17 +50,24 @@ class ElementwiseRule(PlainRule):
 
     def start(self, x: PyTree) -> PyTree:
         now = self._now(x, jnp.zeros((), jnp.int32))
-        return jax.tree.map(lambda leaf: now[real_dtype(leaf)][0].zero(as_real(leaf)), x)
+        return _gathered(x, [now[real_dtype(leaf)][0].zero(as_real(leaf)) for leaf in jax.tree.leaves(x)])
 
     def advance(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:
         now = self._now(x, tick.count)
 
         def move(leaf: Array, remembered: Any, slope: Array) -> tuple[Array, Any]:
             rule, t = now[real_dtype(leaf)]
-            moved, remembered = rule.move(as_real(leaf), remembered, as_real(slope), t)
-            return like(leaf, moved), remembered
+            moved, following = rule.move(as_real(leaf), remembered, as_real(slope), t)
+            before, after = (jax.tree.map(_type, pair) for pair in ((as_real(leaf), remembered), (moved, following)))
+            if jax.tree.leaves(before) != jax.tree.leaves(after):
+                raise ValueError(
+                    f"{type(self).__name__}'s move turned (x, memory) from {before} into {after}. Either the state was "
+                    "made for other parameters, or move must keep shapes and dtypes."
+                )
+            return like(leaf, moved), following
 
-        return map_pairs(move, x, memory, g)
+        pairs = list(map(move, jax.tree.leaves(x), _scattered(x, memory), jax.tree.leaves(g)))
+        return jax.tree.unflatten(jax.tree.structure(x), [a for a, _ in pairs]), _gathered(x, [b for _, b in pairs])
 
     def step(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:
         if tick.term is None or not self._strides:
@@ -64,8 +79,11 @@ class ElementwiseRule(PlainRule):
             rule, t = now[real_dtype(leaf)]
             return like(leaf, jnp.broadcast_to(rule.stride(remembered, t), as_real(leaf).shape))
 
-        rule, t = now[real_dtype(x)]
-        return tick.term.prox(moved, rule.stride(None, t) if self.even else jax.tree.map(stride, x, memory)), memory
+        if self.even:
+            rule, t = now[real_dtype(x)]
+            return tick.term.prox(moved, rule.stride(None, t)), memory
+        strides = map(stride, jax.tree.leaves(x), _scattered(x, memory))
+        return tick.term.prox(moved, jax.tree.unflatten(jax.tree.structure(x), strides)), memory
 
     def check_term(self, term: Term) -> None:
         if not self._strides:
@@ -81,11 +99,27 @@ class ElementwiseRule(PlainRule):
         return {dtype: (self.at(count, dtype), count.astype(dtype) + 1) for dtype in dtypes}
 
 
-def map_pairs(fn: Any, x: PyTree, *others: PyTree) -> tuple[PyTree, PyTree]:
-    """`jax.tree.map` for a function that returns two things."""
-    treedef: Any = jax.tree.structure(x)
-    pairs = list(map(fn, *map(treedef.flatten_up_to, (x, *others))))
-    return treedef.unflatten(a for a, _ in pairs), treedef.unflatten(b for _, b in pairs)
+def _gathered(x: PyTree, memories: list[Any]) -> PyTree:
+    """Each leaf's memory as one memory of trees: a pair of trees, not a tree of pairs, which jit would pay for."""
+    if not memories:
+        return ()
+    inner: Any = jax.tree.structure(memories[0])
+    outer: Any = jax.tree.structure(x)
+    return inner.unflatten(map(outer.unflatten, zip(*map(inner.flatten_up_to, memories))))
+
+
+def _scattered(x: PyTree, memory: PyTree) -> list[Any]:
+    """Undoes `_gathered`."""
+    outer: Any = jax.tree.structure(x)
+    trees, inner = jax.tree.flatten(memory, is_leaf=lambda node: jax.tree.structure(node) == outer)
+    if any(jax.tree.structure(tree) != outer for tree in trees):
+        raise ValueError(f"The state was made for parameters of another structure than {outer}. Call init again.")
+    columns = list(map(jax.tree.leaves, trees))
+    return [jax.tree.unflatten(inner, [column[i] for column in columns]) for i in range(outer.num_leaves)]
+
+
+def _type(leaf: Array) -> str:
+    return f"{jnp.result_type(leaf)}{list(jnp.shape(leaf))}"
 
 
 def as_real(leaf: Array) -> Array:

@@ -10,7 +10,6 @@ from gdjax.pytree import PyTree, Scalar, as_count, fraction, positive, real_dtyp
 from gdjax.rules.adaptive import NAdam, ahead
 from gdjax.rules.base import Tick
 from gdjax.rules.blocks import length, times
-from gdjax.rules.elementwise import map_pairs
 from gdjax.rules.plain import PlainRule
 from gdjax.rules.schedule import Rate, rate
 from gdjax.rules.selection import filled
@@ -21,6 +20,11 @@ class Muon(PlainRule):
 
     As in optax, a matrix has the shape (inputs, outputs), c is sqrt(max(1, outputs / inputs)), and leaves that are not
     matrices follow NAdam, at `lr` unless they are given `adam_learning_rate`.
+
+    >>> rule, x = Muon(0.1), jnp.zeros((2, 2))
+    >>> x, state = rule.update(x, rule.init(x), grad=jnp.diag(jnp.array([100.0, 1.0])))
+    >>> print(f"{x[0, 0]:.2f} {x[1, 1]:.2f}")  # a weak direction moves as far as a strong one
+    -0.07 -0.07
     """
 
     lr: Rate = rate()
@@ -45,7 +49,9 @@ class Muon(PlainRule):
                 return x - rule.lr * (max(1, x.shape[1] / x.shape[0]) ** 0.5 * direction + rule.weight_decay * x), m
 
         (matrices, rest), slopes = _split(x), _split(g)
-        matrices, means = map_pairs(move, matrices, memory[0], slopes[0])
+        pairs = jax.tree.map(move, matrices, memory[0], slopes[0])
+        means = jax.tree.map(lambda _, pair: pair[1], matrices, pairs)
+        matrices = jax.tree.map(lambda _, pair: pair[0], matrices, pairs)
         rest, moments = self._adam().advance(rest, memory[1], slopes[1], tick)
         return filled(matrices, rest), (means, moments)
 

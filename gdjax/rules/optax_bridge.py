@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,7 +17,7 @@ from jax import Array
 from gdjax.pytree import Deferred, PyTree, as_number, field, real_dtype, static, tree_add_scaled, tree_sub
 from gdjax.rules.base import Rule, State, Tick, Traits, uphill
 from gdjax.rules.plain import PlainRule
-from gdjax.rules.schedule import Schedule, as_rate
+from gdjax.rules.schedule import Schedule, as_rate, lenient
 from gdjax.rules.selection import Pinned, is_deferred, leaves_of, map_known, pinned
 from gdjax.rules.skeleton import Skeleton
 from gdjax.rules.term import Term
@@ -52,13 +51,13 @@ class OptaxRule(PlainRule):
         return _probed(self.factory, self.options, treedef)
 
     def start(self, x: PyTree) -> PyTree:
-        with _lenient():
+        with lenient():
             state = self._built(jnp.zeros((), jnp.int32), x).init(x)
         return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), state)  # unshared, and not weak
 
     def advance(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:
         extras = {} if tick.value is None else {"value": tick.value}
-        with _lenient():
+        with lenient():
             updates, state = self._built(tick.count, x).update(g, memory, x, **extras)
             return _typed_like(optax.apply_updates(x, updates), x), _typed_like(state, memory)
 
@@ -131,6 +130,12 @@ def to_optax(rule: Rule) -> optax.GradientTransformationExtraArgs:
     """`rule` as an optax optimizer. Its `update` needs the parameters, and `value=` if the rule needs the loss.
 
     Its state is the rule's own, so `rule.solution(params, state)` gives the answer of a rule that looks ahead.
+
+    >>> import gdjax as gd
+    >>> optimizer, x = gd.to_optax(gd.Momentum(0.25)), jnp.ones(2)
+    >>> updates, state = optimizer.update(2 * x, optimizer.init(x), x)
+    >>> print(optax.apply_updates(x, updates))
+    [0.5 0.5]
     """
     rule = as_rule(rule)
     if is_deferred(rule):
@@ -221,7 +226,7 @@ def _probed(factory: Any, options: Pinned, numbers: Any) -> Traits:
 
     def failure(**extras: Any) -> Exception | None:
         try:
-            with _lenient():
+            with lenient():
                 jax.eval_shape(step, numbers.unflatten([scalar] * numbers.num_leaves), x, **extras)
         except Exception as error:
             return error
@@ -249,10 +254,3 @@ def _probed(factory: Any, options: Pinned, numbers: Any) -> Traits:
 
 def _typed_like(new: PyTree, old: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: a if _is_key(b) else jnp.asarray(a, b.dtype), new, old)
-
-
-@contextlib.contextmanager
-def _lenient() -> Iterator[None]:
-    """optax mixes dtypes and ranks freely; its results are cast back afterwards."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield

@@ -31,6 +31,12 @@ class Frozen(Wrapper):
 
     `mask` is a tree of True and False like the parameters or their upper levels, or a function that returns one.
     A dict need name only what is frozen.
+
+    >>> import gdjax as gd
+    >>> rule, x = gd.Frozen(gd.GradientDescent(0.5), {"b": True}), {"b": 1.0, "w": 1.0}
+    >>> x, state = rule.update(x, rule.init(x), grad={"b": 1.0, "w": 1.0})
+    >>> print(x["b"], x["w"])
+    1.0 0.5
     """
 
     mask: Pinned = static(convert=as_mask)
@@ -58,6 +64,13 @@ class Grouped(Rule):
     """Gives each leaf to the rule that its label names.
 
     `labels` is a tree of keys of `rules` like the parameters or their upper levels, or a function that returns one.
+
+    >>> import gdjax as gd
+    >>> rules = {"slow": gd.GradientDescent(0.25), "fast": gd.Momentum(0.5)}
+    >>> rule, x = gd.Grouped(rules, {"b": "slow", "w": "fast"}), {"b": 1.0, "w": 1.0}
+    >>> x, state = rule.update(x, rule.init(x), grad={"b": 1.0, "w": 1.0})
+    >>> print(x["b"], x["w"])
+    0.75 0.5
     """
 
     rules: dict[Any, Rule] = field(convert=_as_rules)

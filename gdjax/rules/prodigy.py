@@ -42,6 +42,13 @@ class Prodigy(PlainRule):
 
     d starts at `estim_lr0` and grows to sum(w * <g, x0 - x>) / |sum(w * g)|_1, with weights w that favour late steps.
     Leave `lr` at 1, or let a schedule decay it from 1.
+
+    >>> rule = Prodigy()
+    >>> x, state, update = 0.0, rule.init(0.0), jax.jit(rule.update)
+    >>> for _ in range(300):
+    ...     x, state = update(x, state, grad=x - 1000)
+    >>> print(f"{x:.0f}")
+    1000
     """
 
     lr: Rate = rate(1.0)

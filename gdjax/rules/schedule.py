@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -28,7 +29,15 @@ class FunctionSchedule(Schedule):
     function: Callable[[Array], Array] = static()
 
     def __call__(self, count: Array) -> Array:
-        return self.function(count)
+        with lenient():
+            return self.function(count)
+
+
+@contextlib.contextmanager
+def lenient() -> Iterator[None]:
+    """For calls into optax, which mixes dtypes and ranks freely. Its results are cast back afterwards."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def rate(default: Any = REQUIRED) -> Any:
@@ -51,4 +60,11 @@ def numbers_at(record: R, count: Array, dtype: np.dtype) -> R:
     values = {name: getattr(record, name) for name in record.child_names}
     values = {name: value(count) if isinstance(value, Schedule) else value for name, value in values.items()}
     numbers = (jax.Array, np.ndarray, np.generic, float, int)
-    return record.replace(**{k: jnp.asarray(v).astype(dtype) for k, v in values.items() if isinstance(v, numbers)})
+    values = {name: value for name, value in values.items() if isinstance(value, numbers)}
+    for name, value in values.items():
+        if np.ndim(value) > np.ndim(count):  # it would be spread over the parameters' last axis, if it happened to fit
+            raise ValueError(
+                f"{type(record).__name__}'s {name} must be one number, but has shape {np.shape(value)}. To try several "
+                "values, use gd.sweep with a gd.Axis; for one value a leaf, use gd.Grouped."
+            )
+    return record.replace(**{name: jnp.asarray(value).astype(dtype) for name, value in values.items()})

@@ -84,7 +84,7 @@ class Skeleton:
         return self._tree(map(leaf, self.roles))
 
     def residual(self, x: PyTree) -> PyTree:
-        """What `narrow` rounds away, with None for leaves that lose nothing."""
+        """What `narrow` rounds away, with None for leaves that lose nothing; None if that is all of them."""
 
         def lost(wide: Array, narrow: Array) -> Array | None:
             if wide.dtype == narrow.dtype:
@@ -95,7 +95,8 @@ class Skeleton:
                 return wide - jnp.where(abs(wide) < float(info.tiny), narrow.astype(wide.dtype), rounded)
             return wide - narrow.astype(wide.dtype)
 
-        return jax.tree.map(lost, x, self.narrow(x))
+        residual = jax.tree.map(lost, x, self.narrow(x))
+        return residual if jax.tree.leaves(residual) else None  # even an empty tree costs time in every jitted call
 
     @property
     def eps(self) -> float:

@@ -17,7 +17,6 @@ from gdjax.pytree import (
     real_dtype,
     tree_add_scaled,
     tree_dot,
-    tree_max,
     tree_scale,
     tree_sub,
     tree_where,
@@ -31,6 +30,12 @@ class Clipped(Wrapper):
     """Pascanu, Mikolov and Bengio 2013: g <- g * min(1, max_norm / |g|), with one norm over all that is not frozen.
 
     A penalty, inside or outside, is scaled by the same factor, so the optimum stays where it was.
+
+    >>> import gdjax as gd
+    >>> rule = gd.Clipped(gd.GradientDescent(0.1), max_norm=2)
+    >>> x, state = rule.update(1.0, rule.init(1.0), grad=1e25)
+    >>> print(f"{x:.3f}")
+    0.800
     """
 
     max_norm: Scalar = positive()
@@ -44,10 +49,10 @@ class Clipped(Wrapper):
             )
 
     def inward(self, x: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, Tick]:
-        moving = self.rule.moving(g)
-        # Measured in units of the largest entry, since the square of an exploding gradient overflows.
-        unit = jax.lax.stop_gradient(jnp.clip(tree_max(jax.tree.map(jnp.abs, moving)), 1, 1e30))
-        scaled, limit = tree_scale(1 / unit, moving), jnp.asarray(self.max_norm).astype(unit.dtype) / unit
+        limit = jnp.asarray(self.max_norm).astype(real_dtype(g))
+        # The square of an exploding gradient overflows. In this unit float32 holds norms up to 1e31 times the limit.
+        unit = jax.lax.stop_gradient(jnp.minimum(limit, 1e24) * 2.0**40)
+        scaled, limit = tree_scale(1 / unit, self.rule.moving(g)), limit / unit
         square = tree_dot(scaled, scaled)
         clips = jnp.sqrt(square) > limit
         factor = jnp.where(clips, limit, 1) / jnp.sqrt(jnp.where(clips, square, 1))
@@ -66,6 +71,14 @@ class Averaged(Wrapper):
 
     The first `after` steps are left out. A `decay` below 1 makes the mean an exponential one, once it holds more than
     1 / (1 - decay) iterates.
+
+    >>> import gdjax as gd
+    >>> rule = gd.Averaged(gd.GradientDescent(2.0))
+    >>> x, state = 1.0, rule.init(1.0)
+    >>> for _ in range(2):
+    ...     x, state = rule.update(x, state, grad=x)  # to -1, and back to 1
+    >>> print(x, rule.solution(x, state))
+    1.0 0.0
     """
 
     after: Scalar = nonnegative(0)

@@ -151,7 +151,9 @@ def equinox_model():
 
 def nnx_state():
     rngs = nnx.Rngs(0)
-    return nnx.state(nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)))
+    return nnx.state(
+        nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    )
 
 
 @pytest.fixture(scope="module")

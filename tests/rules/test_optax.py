@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx, serialization
+from flax.training.train_state import TrainState
 
 import gdjax as gd
 from gdjax.rules.optax_bridge import as_rule
+from gdjax.rules.schedule import lenient
 from tests.rules.helpers import Column, loop, quick_jit
 
 RNG = np.random.default_rng(0)
@@ -22,7 +24,7 @@ COSINE = (gd.WarmupCosine(0.02, 150, warmup=20, end=1e-3), optax.warmup_cosine_d
 
 
 def network(p):
-    return jnp.mean((jnp.tanh(INPUTS @ p["tall"] + p["bias"]) @ p["wide"].T - TARGETS) ** 2)
+    return jnp.mean((jnp.tanh(INPUTS @ p["tall"] + p["bias"][None]) @ p["wide"].T - TARGETS) ** 2)
 
 
 def optax_path(optimizer, loss, start, steps):
@@ -34,7 +36,8 @@ def optax_path(optimizer, loss, start, steps):
         params = optax.apply_updates(carry[0], updates)
         return (params, state), params
 
-    return jax.lax.scan(step, (start, optimizer.init(start)), length=steps)[1]
+    with lenient():
+        return jax.lax.scan(step, (start, optimizer.init(start)), length=steps)[1]
 
 
 def assert_same_path(rule, optimizer, loss=network, start=START):
@@ -51,15 +54,16 @@ def wide(schedule):
     return lambda count: schedule(count.astype(float))
 
 
+# The rates keep each descent stable: one that chatters would magnify a difference in the last bit.
 PAIRS = {
     "GradientDescent": (gd.GradientDescent(0.05), optax.sgd(0.05)),
     "Momentum": (gd.Momentum(0.02, 0.8), optax.sgd(0.02, 0.8)),
     "Nesterov": (gd.Nesterov(0.02), optax.sgd(0.02, 0.9, nesterov=True)),
     "Adagrad": (gd.Adagrad(0.1), optax.adagrad(0.1)),
-    "RMSProp": (gd.RMSProp(0.003), optax.rmsprop(0.003)),
+    "RMSProp": (gd.RMSProp(0.001), optax.rmsprop(0.001)),
     "Adam": (gd.Adam(0.01), optax.adam(0.01)),
     "AdamW": (gd.AdamW(0.01), optax.adamw(0.01)),
-    "AdamW, other numbers": (gd.AdamW(0.01, 0.7, 0.9, 1e-3, 0.1), optax.adamw(0.01, 0.7, 0.9, 1e-3, weight_decay=0.1)),
+    "AdamW, other numbers": (gd.AdamW(2e-3, 0.7, 0.9, 1e-3, 0.1), optax.adamw(2e-3, 0.7, 0.9, 1e-3, weight_decay=0.1)),
     "AMSGrad": (gd.AMSGrad(0.01), optax.amsgrad(0.01)),
     "NAdam": (gd.NAdam(0.01), optax.nadam(0.01)),
     "Lion": (gd.Lion(0.003), optax.lion(0.003)),
@@ -194,7 +198,9 @@ def test_to_optax_trains_an_nnx_model_as_optax_does():
         return model.kernel[...], model.bias[...]
 
     ours = trained(gd.to_optax(gd.Frozen(gd.Averaged(gd.Adam(0.1)), {"bias": True})))
-    theirs = trained(optax.selective_transform(optax.adam(0.1), freeze_mask=nnx.State({"bias": True, "kernel": False})))
+    with lenient():
+        mask = nnx.State({"bias": True, "kernel": False})
+        theirs = trained(optax.selective_transform(optax.adam(0.1), freeze_mask=mask))
     chex.assert_trees_all_close(ours, theirs, atol=1e-4)
 
 
@@ -212,4 +218,25 @@ def test_to_optax_trains_an_equinox_model_as_optax_does():
             model, state = step(model, state)
         return eqx.filter(model, eqx.is_array)
 
-    chex.assert_trees_all_close(trained(gd.to_optax(gd.Adam(0.1))), trained(optax.adam(0.1)), atol=1e-4)
+    with lenient():
+        theirs = trained(optax.adam(0.1))
+    chex.assert_trees_all_close(trained(gd.to_optax(gd.Adam(0.1))), theirs, atol=1e-4)
+
+
+def test_to_optax_drives_a_linen_train_state_that_can_be_saved():
+    model = linen.Dense(2, use_bias=False)
+
+    @quick_jit
+    def step(state):
+        return state.apply_gradients(
+            grads=jax.grad(lambda params: jnp.mean((model.apply(params, INPUTS) - TARGETS) ** 2))(state.params)
+        )
+
+    def fresh(tx):
+        return TrainState.create(apply_fn=model.apply, params={"params": {"kernel": jnp.ones((4, 2))}}, tx=tx)
+
+    blank = fresh(gd.to_optax(gd.Clipped(gd.Adam(0.1), 100)))
+    ours = step(serialization.from_bytes(blank, serialization.to_bytes(step(blank))))
+    with lenient():
+        theirs = step(step(fresh(optax.adam(0.1))))
+    chex.assert_trees_all_close(ours.params, theirs.params, atol=1e-5)

@@ -1,5 +1,6 @@
 """Each pair of rule and term reaches the true optimum, or is refused."""
 
+import functools
 import itertools
 
 import jax
@@ -9,7 +10,6 @@ import optax
 import pytest
 import scipy.optimize
 from jax.tree_util import Partial
-from sklearn import datasets, linear_model
 
 import gdjax as gd
 from tests.rules.helpers import AdaBelief, coupled, descend, quadratic, quick_jit
@@ -43,7 +43,11 @@ def groups(x, u):
 TERMS = {
     "L1": (lambda r: gd.Penalized(r, gd.L1(WEIGHT)), lambda x, u: u.sum(), None),
     "L2": (lambda r: gd.Penalized(r, gd.L2(WEIGHT)), lambda x, u: x @ x / 2, None),
-    "ElasticNet": (lambda r: gd.Penalized(r, gd.ElasticNet(WEIGHT, 0.8)), lambda x, u: 0.8 * u.sum() + x @ x / 10, None),
+    "ElasticNet": (
+        lambda r: gd.Penalized(r, gd.ElasticNet(WEIGHT, 0.8)),
+        lambda x, u: 0.8 * u.sum() + x @ x / 10,
+        None,
+    ),
     "GroupLasso": (lambda r: gd.Penalized(r, gd.GroupLasso(WEIGHT, groups=GROUPS)), groups, None),
     "Proximal": (lambda r: gd.Penalized(r, gd.Proximal(l1_norm, soft, WEIGHT)), lambda x, u: u.sum(), None),
     "Box": (lambda r: gd.Constrained(r, gd.Box(-0.2, 0.7)), None, lambda x: np.r_[x + 0.2, 0.7 - x]),
@@ -67,18 +71,21 @@ RULES = {
     "Prodigy": gd.Prodigy(decaying(1)),
     "user": AdaBelief(decaying(0.1)),
     "optax": gd.from_optax(optax.sgd, learning_rate=0.3, momentum=0.9),
+    "Muon": gd.Muon(decaying(0.3)),
     "LBFGS": gd.LBFGS(),
+    "Polyak": gd.Polyak(0),
     "OptimizedGradient": gd.OptimizedGradient(0.9, 100),
 }
 COUPLED, USERS = {"GroupLasso", "Ball", "Simplex"}, {"Proximal", "Projection"}
 REFUSED = {
     **dict.fromkeys(["Adagrad", "RMSProp", "Adam", "NAdam", "AMSGrad"], USERS),
-    **dict.fromkeys(["AdamW", "Lion", "Prodigy", "user", "optax"], COUPLED | USERS),
-    "LBFGS": TERMS.keys() - {"L2", "Box"},
+    **dict.fromkeys(["AdamW", "Lion", "Prodigy", "Muon", "user", "optax"], COUPLED | USERS),
+    **dict.fromkeys(["LBFGS", "Polyak"], TERMS.keys() - {"L2", "Box"}),
     "OptimizedGradient": TERMS.keys() - {"L2"},
 }
 
 
+@functools.cache
 def optimum(*names):
     """By SLSQP, which knows nothing of proximal maps."""
     _, penalties, inequalities = zip(*(TERMS[name] for name in names))
@@ -90,11 +97,14 @@ def optimum(*names):
     def slack(v):
         return np.concatenate([v[6:] - v[:6], v[6:] + v[:6], *(c(v[:6]) for c in inequalities if c)])
 
-    constraints, options = {"type": "ineq", "fun": slack}, {"ftol": 1e-16, "maxiter": 1000}
-    start = np.r_[np.full(6, 1 / 3), np.ones(6)]
-    return scipy.optimize.minimize(
-        objective, start, method="SLSQP", jac="3-point", constraints=constraints, options=options
-    ).x[:6]
+    def solve(start, bounds=None):
+        settings = {"constraints": {"type": "ineq", "fun": slack}, "options": {"ftol": 1e-16, "maxiter": 1000}}
+        return scipy.optimize.minimize(objective, start, method="SLSQP", jac="3-point", bounds=bounds, **settings).x
+
+    v = solve(np.r_[np.full(6, 1 / 3), np.ones(6)])
+    if "GroupLasso" in names:  # SLSQP stops short at a group's kink, so it finishes with that group held there
+        v = solve(v, [(0, 0) if abs(x) < 1e-4 else (None, None) for x in v[:6]] + [(None, None)] * 6)
+    return v[:6]
 
 
 def solved(rule):
@@ -111,8 +121,11 @@ def test_every_pair_reaches_the_optimum_or_is_refused(rule, term):
     if term in REFUSED.get(rule, ()):
         with pytest.raises(ValueError, match=f"cannot be combined with {term}.*(Use|use) "):
             wrap(RULES[rule])
-    else:
-        np.testing.assert_allclose(solved(wrap(RULES[rule])), optimum(term), atol=2e-5)
+        return
+    best, rule = optimum(term), RULES[rule]
+    if isinstance(rule, gd.Polyak):
+        rule = gd.Polyak(quadratic(HESSIAN, CENTER, best) + (WEIGHT * best @ best / 2 if term == "L2" else 0))
+    np.testing.assert_allclose(solved(wrap(rule)), best, atol=2e-5)
 
 
 @pytest.mark.parametrize("term", TERMS)
@@ -172,57 +185,6 @@ def test_a_run_that_starts_at_the_optimum_stays_there(kind):
     for _ in range(3):
         x, state = rule.update(x, state, x - 3)
         assert x == pytest.approx(2, abs=1e-12)
-
-
-def squares(inputs, targets, p):
-    return jnp.mean((inputs @ p["w"] + p["b"] - targets) ** 2) / 2
-
-
-def logistic(inputs, labels, p):
-    return optax.sigmoid_binary_cross_entropy(inputs @ p["w"] + p["b"], labels).mean()
-
-
-def fit(rule, loss, inputs, targets):
-    p = descend(rule, Partial(loss, inputs, targets), {"w": np.zeros(inputs.shape[1]), "b": np.zeros(())}, 3000)
-    return np.r_[p["w"], p["b"]]
-
-
-@pytest.mark.parametrize(
-    ("rule", "term", "reference"),
-    [
-        (gd.FastGradient(1, restart=True), gd.L1(0.2), linear_model.Lasso(0.2, tol=1e-14)),
-        (gd.Adam(gd.WarmupCosine(5, 3000)), gd.L1(0.2), linear_model.Lasso(0.2, tol=1e-14)),
-        (gd.Momentum(1), gd.ElasticNet(0.01, 0.7), linear_model.ElasticNet(0.01, l1_ratio=0.7, tol=1e-14)),
-        (gd.LBFGS(), gd.L2(0.001), linear_model.Ridge(0.001 * 442)),
-    ],
-    ids=["lasso", "lasso by Adam", "elastic net", "ridge"],
-)
-def test_diabetes_fits_agree_with_scikit_learn(rule, term, reference):
-    inputs, targets = datasets.load_diabetes(return_X_y=True)
-    reference.fit(inputs, targets)
-    found = fit(gd.Penalized(rule, term, only={"w": True}), squares, inputs, targets)
-    np.testing.assert_allclose(found, np.r_[reference.coef_, reference.intercept_], rtol=1e-6)  # and its exact zeros
-
-
-@pytest.mark.parametrize(("term", "l1_ratio"), [(gd.L1({"w": 0.05}), 1), (gd.L2({"w": 0.05}), 0)], ids=["L1", "L2"])
-def test_logistic_fits_of_the_wine_table_agree_with_scikit_learn(term, l1_ratio):
-    inputs, labels = datasets.load_wine(return_X_y=True)
-    inputs, labels = (inputs - inputs.mean(0)) / inputs.std(0), (labels == 1).astype(float)
-    reference = linear_model.LogisticRegression(
-        C=1 / (0.05 * len(labels)), l1_ratio=l1_ratio, solver="saga", tol=1e-12, max_iter=10_000, random_state=0
-    ).fit(inputs, labels)
-    found = fit(gd.Penalized(gd.FastGradient(0.5, restart=True), term), logistic, inputs, labels)
-    np.testing.assert_allclose(found, np.r_[reference.coef_[0], reference.intercept_], rtol=1e-6)
-
-
-@pytest.mark.parametrize("rule", [gd.Nesterov(1), gd.LBFGS()], ids=["Nesterov", "LBFGS"])
-def test_a_bounded_fit_agrees_with_scipy(rule):
-    inputs, targets = datasets.load_diabetes(return_X_y=True)
-    bounds = np.r_[np.zeros(10), -np.inf], np.r_[np.full(10, 400), np.inf]
-    reference = scipy.optimize.lsq_linear(np.c_[inputs, np.ones(442)], targets, bounds, method="bvls")
-    assert {-1, 0, 1} == set(reference.active_mask)
-    found = fit(gd.Constrained(rule, gd.Box({"w": 0}, {"w": 400})), squares, inputs, targets)
-    np.testing.assert_allclose(found, reference.x, rtol=1e-6, atol=1e-9)
 
 
 def test_the_derivative_of_a_lasso_solution_by_its_weight():

@@ -10,7 +10,7 @@ from jax import Array
 
 from gdjax.pytree import PyTree
 from gdjax.rules.base import Rule, Tick, Traits
-from gdjax.rules.search.flat import dot, flatten, in_range, root, unflatten
+from gdjax.rules.search.flat import derivative_from, dot, flatten, in_range, peak, root, unflatten
 from gdjax.rules.term import Term
 
 PATIENCE = 36  # the doubt at which a search is exhausted; it restarts halfway there
@@ -95,6 +95,29 @@ class Backtracking(Rule):
         )
 
     def step(self, x: PyTree, memory: Search, g: PyTree, tick: Tick) -> tuple[PyTree, Search]:
+        # A step made of rounding errors has a huge derivative, so such a step passes on that of the point instead.
+        point, before = flatten(x), memory.point
+        tiny = peak(point - before) <= _epsilon(x) ** 0.75 * peak(point)
+        noise = jnp.isfinite(memory.value) & (tiny | (memory.doubt >= PATIENCE // 2))
+        inputs = x, memory, g, tick.value
+        z, memory, g, value = derivative_from(noise, inputs, jax.lax.stop_gradient(inputs))
+        memory = self._advance(z, memory, g, tick._replace(value=value))
+        point, trial = derivative_from(noise, (memory.point, memory.trial), (before, before))
+        return unflatten(trial, x), memory._replace(point=point, trial=trial)
+
+    def answer(self, x: PyTree, memory: Search) -> PyTree:
+        return unflatten(memory.point, x)
+
+    def resume(self, answer: PyTree, memory: Search) -> PyTree:
+        return unflatten(memory.trial, answer)
+
+    def accepts(self, x: PyTree, memory: Search, g: PyTree, tick: Tick) -> Array:
+        return self._judge(x, memory, g, tick)[0]
+
+    def exhausted(self, memory: Search) -> Array:
+        return memory.doubt >= PATIENCE
+
+    def _advance(self, x: PyTree, memory: Search, g: PyTree, tick: Tick) -> Search:
         accepted, probe = self._judge(x, memory, g, tick)
         fell = accepted & (probe.first | (probe.objective + probe.blur < memory.mark))
         sound = accepted & self._above_noise(memory, probe, _epsilon(x)) & ~self.exhausted(memory)
@@ -116,19 +139,7 @@ class Backtracking(Rule):
         # A second look at the point, just before the restart, shows whether the caller has changed the loss.
         stays = self.exhausted(memory) | (~sound & (doubt == PATIENCE // 2 - 1))
         trial = jnp.where(jnp.isfinite(memory.trial) & ~stays, memory.trial, memory.point)
-        return unflatten(trial, x), memory._replace(trial=trial, length=in_range(memory.length))
-
-    def answer(self, x: PyTree, memory: Search) -> PyTree:
-        return unflatten(memory.point, x)
-
-    def resume(self, answer: PyTree, memory: Search) -> PyTree:
-        return unflatten(memory.trial, answer)
-
-    def accepts(self, x: PyTree, memory: Search, g: PyTree, tick: Tick) -> Array:
-        return self._judge(x, memory, g, tick)[0]
-
-    def exhausted(self, memory: Search) -> Array:
-        return memory.doubt >= PATIENCE
+        return memory._replace(trial=trial, length=in_range(memory.length))
 
     def _judge(self, x: PyTree, memory: Search, g: PyTree, tick: Tick) -> tuple[Array, Probe]:
         point, grad = flatten(x), flatten(g)

@@ -54,3 +54,17 @@ def ratio(top: Scalar, bottom: Array, otherwise: Scalar = 0) -> Array:
     """`top / bottom` where `bottom` is positive. Elsewhere neither the result nor its derivative is NaN."""
     usable = bottom > 0
     return jnp.where(usable, top / jnp.where(usable, bottom, 1), otherwise)
+
+
+@jax.custom_jvp
+def derivative_from(when: Array, tree: PyTree, other: PyTree) -> PyTree:
+    """`tree`, but with the derivative of `other` if `when`. It costs nothing unless it is differentiated."""
+    return tree
+
+
+@derivative_from.defjvp
+def _chosen_derivative(primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> tuple[PyTree, PyTree]:
+    def choose(own: Array, other: Array) -> Array:
+        return own if own.dtype == jax.dtypes.float0 else jnp.where(primals[0], other, own)
+
+    return derivative_from(*primals), jax.tree.map(choose, *tangents[1:])

@@ -37,7 +37,7 @@ class Problem:
         leaves, treedef = jax.tree.flatten(self.start)
         keys = jax.random.split(key, len(leaves))
         if self.box is None:
-            return treedef.unflatten(jax.random.normal(k, np.shape(leaf)) for k, leaf in zip(keys, leaves))
+            return jax.tree.unflatten(treedef, [jax.random.normal(k, np.shape(a)) for k, a in zip(keys, leaves)])
         low, high = (np.broadcast_to(np.asarray(side, float), np.shape(self.start)) for side in self.box)
         return jax.random.uniform(keys[0], low.shape, minval=low, maxval=high)
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from gdjax.problems.base import Problem, of_array
-from gdjax.pytree import as_count
+from gdjax.pytree import Scalar, as_count
 
 
 def himmelblau() -> Problem:
@@ -61,7 +61,7 @@ def styblinski_tang(dim: int = 2) -> Problem:
     """The sum of (x^4 - 16 x^2 + 5 x) / 2, with 2^dim minima of which one is global."""
     dim, best = as_count("dim", dim), float(np.roots([4, 0, -32, 5]).real.min())
 
-    def term(x: Array | float) -> Array | float:
+    def term(x: Scalar) -> Scalar:
         return (x**4 - 16 * x**2 + 5 * x) / 2
 
     minimum, facts = dim * float(term(best)), {"minimizers": [np.full(dim, best)], "box": (-5, 5)}

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from gdjax.problems.base import Problem, above_zero, at_least, of_array
-from gdjax.pytree import as_count, as_number
+from gdjax.pytree import Scalar, as_count, as_number
 
 
 def quadratic(condition: float = 10, dim: int = 2, *, smoothness: float = 1, key: Array | None = None) -> Problem:
@@ -70,7 +70,7 @@ def double_well(tilt: float = 0.25) -> Problem:
     tilt = float(as_number("tilt", tilt, lambda v: (v > 0) & (27 * v * v < 4), "between 0 and 0.3849, for two wells"))
     best = float(np.roots([1, 0, -1, -tilt]).real.max())
 
-    def loss(x: Array | float) -> Array | float:
+    def loss(x: Scalar) -> Scalar:
         return (x * x - 1) ** 2 / 4 - tilt * x
 
     return of_array("double_well", loss, -1.8, float(loss(best)), minimizers=[best], box=(-2, 2))

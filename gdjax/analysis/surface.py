@@ -1,0 +1,176 @@
+"""A user's loss and parameters as a function of one real vector, which is all that the probes need."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gdjax.data.arrays import as_arrays, count_rows, first_nonfinite
+from gdjax.data.chunks import chunk_sizes, over_chunks, rows_of
+from gdjax.pytree import PyTree, Record, as_count, static
+from gdjax.rules.search.flat import flatten, unflatten
+from gdjax.rules.skeleton import Skeleton
+from gdjax.run.tracing import Traced, trace
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every probe shares with `minimize`."""
+
+    args: Mapping[str, Any] | None
+    has_aux: bool
+    reduction: str
+    chunk_size: int | None
+
+
+class Sheet(Record):
+    """The loss on a fixed number of rows. Being traced, it finds its compiled programs again by what it computes."""
+
+    traces: dict[int, Traced]  # (vector, batch) -> (value,), by rows; 0 rows means no data
+    chunk: int | None = static()
+    reduction: str = static()
+
+    def total(self, measure: Callable[[Callable[[Array], Array]], PyTree], batch: PyTree) -> PyTree:
+        """`measure(loss)` for any measure that is linear in the loss, taken a chunk of rows at a time."""
+
+        def part(rows: PyTree, first: Any) -> tuple[PyTree, None]:
+            traced = self.traces[0 if rows is None else rows_of(rows)]
+            return measure(lambda x: traced(x, rows)[0]), None
+
+        return over_chunks(part, batch, self.chunk, self.reduction)[0]
+
+    @jax.jit
+    def value_and_grad(self, x: Array, batch: PyTree) -> tuple[Array, Array]:
+        return self.total(lambda loss: jax.value_and_grad(loss)(x), batch)
+
+    @jax.jit
+    def hessian_times(self, x: Array, v: Array, batch: PyTree) -> Array:
+        return self.total(lambda loss: jax.jvp(jax.grad(loss), (x,), (v,))[1], batch)
+
+
+@dataclasses.dataclass(frozen=True)
+class Surface:
+    """A checked loss, point and data. It takes and gives float64 host vectors, and computes in the user's dtype."""
+
+    loss: Callable[..., Any]
+    params: PyTree
+    data: PyTree
+    args: Mapping[str, Any] | None = None
+    has_aux: bool = False
+    reduction: str = "mean"
+    chunk_size: int | None = None
+
+    @classmethod
+    def of(cls, loss: Callable[..., Any], params: PyTree, data: PyTree, options: Options) -> Surface:
+        if not callable(loss):
+            raise TypeError(f"loss must be a function, but is {loss!r:.100}.")
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise TypeError(f"Unknown keyword {min(unknown)!r}. The loss takes {', '.join(Options.__annotations__)}.")
+        if (reduction := options.get("reduction", "mean")) not in ("mean", "sum"):
+            raise ValueError(f"reduction must be 'mean' or 'sum', but is {reduction!r}.")
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, data))):
+            raise TypeError("gd.analysis decides on the host when to stop. Call it outside jit, vmap and grad.")
+        if data is not None:
+            count_rows(data := as_arrays(data, "data"), "data")
+        if (chunk := options.get("chunk_size")) is not None:
+            options = options | {"chunk_size": as_count("chunk_size", chunk)}
+        return cls(loss, params, data, **options)
+
+    @functools.cached_property
+    def skeleton(self) -> Skeleton:
+        return Skeleton.of(self.params)
+
+    @functools.cached_property
+    def trainable(self) -> PyTree:
+        return self.skeleton.trainable(self.params)
+
+    @functools.cached_property
+    def x(self) -> np.ndarray:
+        """The parameters that train, as one vector."""
+        return np.asarray(jax.jit(flatten)(self.trainable))
+
+    @property
+    def rows(self) -> int:
+        return 0 if self.data is None else rows_of(self.data)
+
+    @functools.cached_property
+    def placed(self) -> PyTree:
+        """The data on the device, so that it is copied once and not at every evaluation."""
+        return jax.device_put(self.data)
+
+    @functools.cached_property
+    def whole(self) -> Sheet:
+        if self.chunk_size is not None and self.chunk_size < self.rows:
+            self.check_reduction()
+        return self.sheet(self.rows)
+
+    def on_rows(self, rows: Any) -> Surface:
+        return dataclasses.replace(self, data=jax.tree.map(lambda a: a[rows], self.data))
+
+    def call(self, x: PyTree, batch: PyTree) -> Array:
+        """The user's loss, of the trainable part of the parameters."""
+        params = self.skeleton.join(x, self.skeleton.riders(self.params))
+        value = self.loss(params, *(() if batch is None else (batch,)), **(self.args or {}))
+        if self.has_aux != isinstance(value, tuple | list):
+            raise TypeError("The loss must return one number, or with has_aux=True a pair (number, aux).")
+        value = jnp.asarray(value[0] if self.has_aux else value)
+        if value.shape or not jnp.issubdtype(value.dtype, jnp.floating):
+            raise TypeError(f"The loss must return one real number, but returns {value.dtype}{list(value.shape)}.")
+        return value
+
+    def batch_like(self, rows: int) -> PyTree:
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), self.data)
+
+    def sheet(self, rows: int) -> Sheet:
+        def loss(vector: Array, batch: PyTree) -> tuple[Array]:
+            return (self.call(unflatten(vector, self.trainable), batch).astype(vector.dtype),)
+
+        sizes = chunk_sizes(rows, self.chunk_size)
+        traces = {size: trace(loss, self.x, self.batch_like(size), differentiated=True) for size in sizes}
+        return Sheet(traces, self.chunk_size, self.reduction)
+
+    def params_at(self, point: np.ndarray) -> PyTree:
+        x = unflatten(jnp.asarray(point, self.x.dtype), self.trainable)
+        return self.skeleton.join(x, self.skeleton.riders(self.params))
+
+    def evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        """The loss and gradient over all the data."""
+        value, grad = self.whole.value_and_grad(point.astype(self.x.dtype), self.placed)
+        return float(value), np.asarray(grad).astype(float)
+
+    def hessian_at(self, point: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """The function v -> H v."""
+        x = jax.device_put(point.astype(self.x.dtype))
+        return lambda v: np.asarray(self.whole.hessian_times(x, v.astype(x.dtype), self.placed)).astype(float)
+
+    def finite_gradient(self) -> np.ndarray:
+        """The gradient at `params`, or an error that says why there is none."""
+        value, grad = self.evaluate(self.x)
+        if not (np.isfinite(value) and np.isfinite(grad).all()):
+            cause = first_nonfinite(self.data, "data") or "try another point"
+            raise ValueError(f"The {'gradient' if np.isfinite(value) else 'loss'} is not finite at params: {cause}.")
+        return grad
+
+    def check_reduction(self) -> None:
+        """Splitting rows scales a gradient wrongly if a sum was declared a mean, or the reverse."""
+        rows = np.arange(min(self.rows, 4))
+        once, twice = (self.on_rows(np.tile(rows, n)) for n in (1, 2))
+        single, double = (dataclasses.replace(s, chunk_size=None).evaluate(self.x)[0] for s in (once, twice))
+        other, ratio = ("sum", 2) if self.reduction == "mean" else ("mean", 1)
+        if single and abs(double / single - ratio) < 1e-3:
+            raise ValueError(f"reduction is {self.reduction!r}, but the loss is a {other} over rows. Pass {other!r}.")
+
+
+def generator(key: Array | None) -> np.random.Generator:
+    """Host random numbers that depend on `key` alone, and need no compiling."""
+    typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    words = np.asarray(jax.random.key_data(key) if typed and key is not None else key)
+    if words.dtype != np.uint32 or words.ndim != 1:
+        raise TypeError(f"key must be one JAX key, such as jax.random.key(0), but is {key!r:.100}.")
+    return np.random.default_rng(words)

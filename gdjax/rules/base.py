@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from gdjax.pytree import PyTree, Record, real_dtype, tree_where
+from gdjax.rules.placement import in_place, replicated
 from gdjax.rules.schedule import numbers_at
 from gdjax.rules.skeleton import Skeleton, Trains
 from gdjax.rules.term import Term
@@ -55,7 +56,8 @@ class Rule(Record):
         """The state before the first update."""
         skeleton = Skeleton.of(params)
         x = jax.tree.map(jnp.asarray, skeleton.trainable(params))
-        return State(jnp.zeros((), jnp.int32) if self.counts else None, self.start(x), skeleton.residual(x))
+        memory = self.start(replicated(x) if self.traits.searches else x)  # a search keeps flat vectors
+        return State(jnp.zeros((), jnp.int32) if self.counts else None, memory, skeleton.residual(x))
 
     def update(self, params: PyTree, state: State, grad: PyTree = None, value: Any = None) -> tuple[PyTree, State]:
         """One step: the next point to evaluate, and the new state. `grad` is what `jax.grad` returns."""
@@ -72,8 +74,7 @@ class Rule(Record):
         x = restored(skeleton.trainable(params), state.residual)
         count = jnp.zeros((), jnp.int32) if state.count is None else jnp.asarray(state.count)
         value = None if value is None else jnp.asarray(value).astype(real_dtype(x))
-        moved = self.step(x, state.memory, g, Tick(count, value))
-        x, memory = self._entered(x, moved, count) if self.traits.searches else moved
+        x, memory = in_place(self._stepped, (x, state.memory), x, state.memory, g, Tick(count, value))
         following = None if state.count is None else jnp.minimum(count, np.iinfo(np.int32).max - 1) + 1
         return skeleton.join(x, skeleton.riders(params)), State(following, memory, skeleton.residual(x))
 
@@ -81,7 +82,7 @@ class Rule(Record):
         """The answer so far. It differs from `params` when those are a trial, a look-ahead or not yet averaged."""
         skeleton = Skeleton.of(params)
         x = restored(skeleton.trainable(params), state.residual)
-        return skeleton.join(self.answer(x, state.memory), skeleton.riders(params))
+        return skeleton.join(in_place(self.answer, x, x, state.memory), skeleton.riders(params))
 
     @property
     def traits(self) -> Traits:
@@ -144,13 +145,13 @@ class Rule(Record):
         """This rule with its schedules read at `count`, and its own numbers as arrays of `dtype`."""
         return numbers_at(self, count, dtype)
 
-    def _entered(self, x: PyTree, moved: tuple[PyTree, PyTree], count: Array) -> tuple[PyTree, PyTree]:
-        """`moved`, unless a search began outside its constraint: no point within might ever beat that start."""
-        inside = self.feasible(x)
+    def _stepped(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:
+        """`step`, but a search that began outside its constraint starts again within, where no point may beat it."""
+        moved, inside = self.step(x, memory, g, tick), self.feasible(x) if self.traits.searches else x
         strays = [jnp.any(a != b) for a, b in zip(jax.tree.leaves(inside), jax.tree.leaves(x)) if a is not b]
         if not strays:
             return moved
-        return tree_where((count == 0) & jnp.stack(strays).any(), (inside, self.start(inside)), moved)
+        return tree_where((tick.count == 0) & jnp.stack(strays).any(), (inside, self.start(inside)), moved)
 
 
 def uphill(grad: PyTree) -> PyTree:

@@ -38,7 +38,8 @@ class _Composite(Wrapper):
             raise ValueError(
                 f"only={self.only!r:.200} marks no leaf that trains. Mark those for {self.term.name} True."
             )
-        jax.eval_shape(self.slope, x, x)  # a term that does not fit the parameters fails here, not at some later step
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), x)
+        jax.eval_shape(self.slope, shapes, shapes)  # a term that does not fit fails here, not at some later step
         return super().start(x)
 
     def inward(self, x: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, Tick]:

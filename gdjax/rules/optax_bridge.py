@@ -19,7 +19,7 @@ from gdjax.rules.base import Rule, State, Tick, Traits, uphill
 from gdjax.rules.plain import PlainRule
 from gdjax.rules.schedule import Schedule, as_rate, lenient
 from gdjax.rules.selection import Pinned, is_deferred, leaves_of, map_known, pinned
-from gdjax.rules.skeleton import Skeleton
+from gdjax.rules.skeleton import Skeleton, is_key
 from gdjax.rules.term import Term
 
 
@@ -191,11 +191,7 @@ def _annotation(parameter: inspect.Parameter) -> str:
 def _kind(leaf: Any) -> str:
     if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
         return "O"
-    return np.dtype(getattr(leaf, "dtype", type(leaf))).kind if not _is_key(leaf) else "O"
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return np.dtype(getattr(leaf, "dtype", type(leaf))).kind if not is_key(leaf) else "O"
 
 
 def _checker(key: str) -> Callable[[Any], Any]:
@@ -242,8 +238,8 @@ def _probed(factory: Any, options: Pinned, numbers: Any) -> Traits:
         raise error
     if needed := re.search(r"value_fn|grad_fn|obj_fn", str(error)):
         raise ValueError(
-            f"This optimizer ({_name(factory)}) evaluates the loss itself, through {needed[0]}, but a rule is given one "
-            "gradient a step. Use gd.LBFGS() or gd.Armijo() for a line search."
+            f"This optimizer ({_name(factory)}) evaluates the loss itself, through {needed[0]}, but a rule is given "
+            "one gradient a step. Use gd.LBFGS() or gd.Armijo() for a line search."
         )
     if isinstance(states[-1], optax.LookaheadState):
         raise ValueError("optax.lookahead needs two copies of the parameters, but a run has one. Use gd.Averaged.")
@@ -253,4 +249,4 @@ def _probed(factory: Any, options: Pinned, numbers: Any) -> Traits:
 
 
 def _typed_like(new: PyTree, old: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: a if _is_key(b) else jnp.asarray(a, b.dtype), new, old)
+    return jax.tree.map(lambda a, b: a if is_key(b) else jnp.asarray(a, b.dtype), new, old)

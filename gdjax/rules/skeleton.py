@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections import OrderedDict, defaultdict
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -163,4 +163,8 @@ def _role(leaf: Any, trains: bool) -> Trains | Rides | Fixed:
         return Trains(jax.dtypes.canonicalize_dtype(dtype if jnp.issubdtype(dtype, jnp.inexact) else float))
     if not isinstance(leaf, ARRAYS) or isinstance(leaf, str):
         return Fixed(leaf)
-    return Rides(jax.random.key_impl(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else None)
+    return Rides(jax.random.key_impl(leaf) if is_key(leaf) else None)
+
+
+def is_key(leaf: Any) -> TypeGuard[Array]:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

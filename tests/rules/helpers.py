@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.tree_util import Partial
 
 import gdjax as gd
@@ -12,6 +13,11 @@ from gdjax.pytree import Deferred
 
 # These tests spend their time compiling, not running.
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def import_nnx():
+    """Flax's NNX reaches into JAX's private modules, so a new JAX can break it for a while."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 class AdaBelief(gd.ElementwiseRule):

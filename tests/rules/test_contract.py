@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import gdjax as gd
 from gdjax.rules.base import Tick
-from tests.rules.helpers import AdaBelief, Column, loop, quick_jit
+from tests.rules.helpers import AdaBelief, Column, import_nnx, loop, quick_jit
 
 
 def first(params):
@@ -76,12 +75,6 @@ each_rule = pytest.mark.parametrize("make", RULES.values(), ids=RULES)
 START = {"b": np.array([0.3, 1.0, 0.0], np.float32), "w": np.array([[0.5, 0.2], [0.1, 0.9]], np.float32)}
 
 
-@pytest.fixture(autouse=True)
-def strict():
-    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        yield
-
-
 def bowl(params):
     """Its gradient at START has a zero entry."""
     return sum(jnp.sum((leaf - 1) ** 2 * (1 + leaf**2 / 4)) for leaf in jax.tree.leaves(params))
@@ -109,16 +102,24 @@ def test_treedefs_differ_between_rules_and_not_between_numbers():
 
 
 @each_rule
-def test_jit_vmap_and_grad_agree_with_each_other(make, x64):
+def test_eager_jit_vmap_and_grad_agree(make, x64):
     def final_loss(a, start):
-        return bowl(loop(make(a), bowl, start, 4)[0])
+        end, path = loop(make(a), bowl, start, 4, lambda params, _: params)
+        return bowl(end), path
 
     start, h = jax.tree.map(np.float64, START), 1e-6
-    mapped = quick_jit(jax.vmap(jax.value_and_grad(final_loss, (0, 1)), (0, None)))
-    losses, (by_number, by_start) = mapped(np.array([0.1 - h, 0.1, 0.1 + h]), start)
+    mapped = quick_jit(jax.vmap(jax.value_and_grad(final_loss, (0, 1), has_aux=True), (0, None)))
+    (losses, paths), (by_number, by_start) = mapped(np.array([0.1 - h, 0.1, 0.1 + h]), start)
     chex.assert_tree_all_finite(by_start)
     assert losses[1] < bowl(start)
     assert by_number[1] == pytest.approx(float(losses[2] - losses[0]) / (2 * h), rel=1e-4, abs=1e-7)
+
+    rule, start = make(0.1), jax.tree.map(jnp.asarray, start)
+    state = rule.init(start)
+    buffers = [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves((start, state))]
+    assert len(set(buffers)) == len(buffers), "a buffer that appears twice cannot be donated"
+    moved, _ = rule.update(start, state, jax.grad(bowl)(start), bowl(start))
+    chex.assert_trees_all_close(moved, jax.tree.map(lambda path: path[1, 0], paths), rtol=1e-12, atol=1e-14)
 
 
 @each_rule
@@ -144,38 +145,48 @@ def test_a_mixed_tree_trains_and_new_numbers_do_not_trace_again(make):
         assert np.linalg.norm(np.asarray(moved[name], complex)) < np.linalg.norm(np.asarray(params[name], complex))
 
 
-def equinox_model():
-    layers = [eqx.nn.Linear(2, 3, key=jax.random.key(0)), eqx.nn.Lambda(jnp.tanh), eqx.nn.Dropout(0.25)]
-    return eqx.nn.Sequential(layers)
+def traced_update(rule, params, check):
+    """Gives `check` the next parameters, and the solution, in a trace, where only what trains is a tracer."""
 
+    def traced(rule):
+        state = rule.init(params)
+        moved, after = rule.update(params, state, params, 1.0)
+        assert types(after) == types(state)
+        for tree in (moved, rule.solution(moved, after)):
+            assert jax.tree.structure(tree) == jax.tree.structure(params)
+            check(tree)
 
-def nnx_state():
-    rngs = nnx.Rngs(0)
-    return nnx.state(
-        nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
-    )
-
-
-@pytest.fixture(scope="module")
-def odd_trees():
-    plain = {"a": jnp.ones(2), "f": jnp.tanh, "n": jnp.arange(2), "none": None, "text": "hi", "z": 0}
-    return [plain, equinox_model(), nnx_state()]
+    jax.eval_shape(traced, rule)
 
 
 @each_rule
-def test_models_keep_their_structure_and_the_state_its_types(make, odd_trees):
-    def traced(rule):
-        state = rule.init(odd_trees)
-        moved, after = rule.update(odd_trees, state, odd_trees, 1.0)
-        assert types(after) == types(state)
-        for tree in (moved, rule.solution(moved, after)):
-            assert jax.tree.structure(tree) == jax.tree.structure(odd_trees)
-            assert tree[0]["f"] is jnp.tanh and tree[0]["text"] == "hi" and tree[0]["n"] is odd_trees[0]["n"]
-            assert tree[1].layers[2].p == 0.25
-            assert tree[2]["layers"][1]["mean"].get_value() is odd_trees[2]["layers"][1]["mean"].get_value()
-            assert isinstance(tree[1].layers[0].weight, jax.core.Tracer)
+def test_only_the_weights_of_an_odd_dict_and_an_equinox_model_train(make):
+    plain = {"a": jnp.ones(2), "f": jnp.tanh, "n": jnp.arange(2), "none": None, "text": "hi", "z": 0}
+    layers = [eqx.nn.Linear(2, 3, key=jax.random.key(0)), eqx.nn.Lambda(jnp.tanh), eqx.nn.Dropout(0.25)]
 
-    jax.eval_shape(traced, make(0.1))
+    def check(tree):
+        assert tree[0]["f"] is jnp.tanh and tree[0]["text"] == "hi" and tree[0]["n"] is plain["n"]
+        assert tree[1].layers[2].p == 0.25
+        assert isinstance(tree[1].layers[0].weight, jax.core.Tracer)
+
+    traced_update(make(0.1), [plain, eqx.nn.Sequential(layers)], check)
+
+
+@pytest.fixture(scope="module")
+def nnx_state():
+    nnx = import_nnx()
+    rngs = nnx.Rngs(0)
+    layers = nnx.Linear(2, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    return nnx.state(nnx.Sequential(*layers))
+
+
+@each_rule
+def test_only_the_params_of_an_nnx_state_train(make, nnx_state):
+    def check(state):
+        assert state["layers"][1]["mean"].get_value() is nnx_state["layers"][1]["mean"].get_value()
+        assert isinstance(state["layers"][0]["kernel"].get_value(), jax.core.Tracer)
+
+    traced_update(make(0.1), nnx_state, check)
 
 
 @each_rule

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx, serialization
+from flax import linen, serialization
 from flax.training.train_state import TrainState
 
 import gdjax as gd
 from gdjax.rules.optax_bridge import as_rule
 from gdjax.rules.schedule import lenient
-from tests.rules.helpers import Column, loop, quick_jit
+from tests.rules.helpers import Column, import_nnx, loop, quick_jit
 
 RNG = np.random.default_rng(0)
 INPUTS, TARGETS = RNG.normal(size=(30, 4)), RNG.normal(size=(30, 2))
@@ -186,6 +186,8 @@ def test_to_optax_leaves_a_counter_alone_and_keeps_16_bits():
 
 
 def test_to_optax_trains_an_nnx_model_as_optax_does():
+    nnx = import_nnx()
+
     @nnx.jit
     def step(model, optimizer):
         optimizer.update(model, nnx.grad(lambda model: jnp.mean((model(INPUTS) - TARGETS) ** 2))(model))

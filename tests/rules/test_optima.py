@@ -36,7 +36,7 @@ def floored(x):
 
 
 def groups(x, u):
-    return sum(np.sqrt((x[GROUPS == k] ** 2).sum() + 1e-20) for k in range(3))
+    return sum(np.sqrt((x[k == GROUPS] ** 2).sum() + 1e-20) for k in range(3))
 
 
 # Each term: its wrapper, and for SciPy its penalty and inequalities in terms of x and u >= |x|.

@@ -15,6 +15,7 @@ import gdjax as gd
 from tests.rules.helpers import descend
 
 pytestmark = pytest.mark.usefixtures("x64")
+renamed_c = pytest.mark.filterwarnings("ignore:'C' was deprecated")  # scikit-learn 1.9 has nothing else
 TABLES = Path(__file__).parents[3] / "shared" / "data" / "tables"
 
 
@@ -37,8 +38,8 @@ def logistic(inputs, labels, p):
     return optax.sigmoid_binary_cross_entropy(inputs @ p["w"] + p["b"], labels).mean()
 
 
-def fit(rule, loss, inputs, targets):
-    p = descend(rule, Partial(loss, inputs, targets), {"w": np.zeros(inputs.shape[1]), "b": np.zeros(())}, 3000)
+def fit(rule, loss, inputs, targets, steps=3000):
+    p = descend(rule, Partial(loss, inputs, targets), {"w": np.zeros(inputs.shape[1]), "b": np.zeros(())}, steps)
     return np.r_[p["w"], p["b"]]
 
 
@@ -59,6 +60,7 @@ def test_diabetes_fits_agree_with_scikit_learn(rule, term, reference):
     np.testing.assert_allclose(found, np.r_[reference.coef_, reference.intercept_], rtol=1e-6)  # and its exact zeros
 
 
+@renamed_c
 @pytest.mark.parametrize(("term", "l1_ratio"), [(gd.L1({"w": 0.05}), 1), (gd.L2({"w": 0.05}), 0)], ids=["L1", "L2"])
 def test_logistic_fits_of_the_wine_table_agree_with_scikit_learn(term, l1_ratio):
     inputs, labels = datasets.load_wine(return_X_y=True)
@@ -85,13 +87,13 @@ def test_fits_of_wine_quality(colour):
     wines = table(f"winequality-{colour}.csv", sep=";")
     inputs, targets = standardized(wines.drop(columns="quality")), wines["quality"].to_numpy(float)
     lasso = linear_model.Lasso(0.02, tol=1e-14, max_iter=10_000).fit(inputs, targets)
-    found = fit(gd.Penalized(gd.Armijo(), gd.L1({"w": 0.02})), squares, inputs, targets)
+    found = fit(gd.Penalized(gd.Armijo(), gd.L1({"w": 0.02})), squares, inputs, targets, 500)
     assert 0 in lasso.coef_
     np.testing.assert_allclose(found, np.r_[lasso.coef_, lasso.intercept_], rtol=1e-6)
 
     bound = np.r_[np.full(11, 0.1), np.inf]
     bounded = scipy.optimize.lsq_linear(np.c_[inputs, np.ones(len(inputs))], targets, (-bound, bound), method="bvls")
-    found = fit(gd.Constrained(gd.LBFGS(), gd.Box(-0.1, 0.1), only={"w": True}), squares, inputs, targets)
+    found = fit(gd.Constrained(gd.LBFGS(), gd.Box(-0.1, 0.1), only={"w": True}), squares, inputs, targets, 100)
     assert bounded.active_mask.any()
     np.testing.assert_allclose(found, bounded.x, rtol=1e-6)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -38,10 +39,12 @@ class Box(Constraint):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for below, lo in _known(self.lo):
-            for above, hi in _known(self.hi):
-                if all(a == b for a, b in zip(below, above)) and _crossed(lo, hi):
-                    raise ValueError(f"Box's lo must not exceed hi, but lo is {lo} where hi is {hi}.")
+        for (below, lo), (above, hi) in itertools.product(_known(self.lo), _known(self.hi)):
+            # A number bounds everything beneath its place in the tree; an array only what is at that very place.
+            covers = (above[: len(below)] == below and not lo.ndim) or (below[: len(above)] == above and not hi.ndim)
+            alike = below == above and lo.shape == hi.shape
+            if (covers or alike) and np.any(lo > hi):
+                raise ValueError(f"Box's lo must not exceed hi, but lo is {lo} where hi is {hi}.")
 
     @property
     def form(self) -> Form:
@@ -71,10 +74,6 @@ class Box(Constraint):
 def _known(bound: PyTree) -> list[tuple[Any, Any]]:
     pairs = jax.tree.leaves_with_path(bound, is_leaf=lambda node: isinstance(node, Deferred))
     return [(path, leaf) for path, leaf in pairs if isinstance(leaf, np.ndarray | np.generic)]
-
-
-def _crossed(lo: Any, hi: Any) -> bool:
-    return (np.shape(lo) == np.shape(hi) or not np.ndim(lo) or not np.ndim(hi)) and bool(np.any(lo > hi))
 
 
 class Ball(Constraint):

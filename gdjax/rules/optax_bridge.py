@@ -62,14 +62,12 @@ class OptaxRule(PlainRule):
             return _typed_like(optax.apply_updates(x, updates), x), _typed_like(state, memory)
 
     def answer(self, x: PyTree, memory: PyTree) -> PyTree:
-        if not _is_schedule_free(memory):
-            return x
-        return tree_add_scaled(memory.z, 1 / memory.b1, tree_sub(x, memory.z))
+        free = _schedule_free(memory, x)
+        return x if free is None else tree_add_scaled(free.z, 1 / free.b1, tree_sub(x, free.z))
 
     def resume(self, answer: PyTree, memory: PyTree) -> PyTree:
-        if not _is_schedule_free(memory):
-            return answer
-        return tree_add_scaled(memory.z, memory.b1, tree_sub(answer, memory.z))
+        free = _schedule_free(memory, answer)
+        return answer if free is None else tree_add_scaled(free.z, free.b1, tree_sub(answer, free.z))
 
     def check_term(self, term: Term) -> None:
         if self.traits.looks_ahead:
@@ -163,8 +161,14 @@ def _is_optimizer(value: Any) -> bool:
     return isinstance(value, optax.GradientTransformation | optax.MultiSteps)
 
 
-def _is_schedule_free(state: PyTree) -> bool:
-    return isinstance(state, optax.contrib.ScheduleFreeState)
+def _schedule_free(state: PyTree, x: PyTree) -> Any:
+    """The state of a schedule-free optimizer for all of `x`, wherever a chain holds it, or None."""
+    kind = optax.contrib.ScheduleFreeState
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    found = [node for node in nodes if isinstance(node, kind)]
+    if any(jax.tree.structure(node.z) != jax.tree.structure(x) for node in found):
+        raise ValueError("A schedule-free optimizer acts on only some of the parameters. Split them with gd.Grouped.")
+    return found[0] if found else None
 
 
 def _name(factory: Any) -> str:
@@ -244,7 +248,7 @@ def _probed(factory: Any, options: Pinned, numbers: Any) -> Traits:
     if isinstance(states[-1], optax.LookaheadState):
         raise ValueError("optax.lookahead needs two copies of the parameters, but a run has one. Use gd.Averaged.")
     # Any other failure may be the made-up parameters' fault, and will show with the real ones if it is not.
-    looks_ahead = _is_schedule_free(states[-1])
+    looks_ahead = _schedule_free(states[-1], x) is not None
     return Traits(needs_value=error is None and failure() is not None, looks_ahead=looks_ahead)
 
 

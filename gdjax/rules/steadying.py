@@ -49,7 +49,7 @@ class Clipped(Wrapper):
             )
 
     def inward(self, x: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, Tick]:
-        limit = jnp.asarray(self.max_norm).astype(real_dtype(g))
+        limit = self.at(tick.count, real_dtype(g)).max_norm
         # The square of an exploding gradient overflows. In this unit float32 holds norms up to 1e31 times the limit.
         unit = jax.lax.stop_gradient(jnp.minimum(limit, 1e24) * 2.0**40)
         scaled, limit = tree_scale(1 / unit, self.rule.moving(g)), limit / unit

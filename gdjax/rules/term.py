@@ -84,6 +84,7 @@ class Term(Record):
         """The field `name` as a tree like `x` of real arrays, each with the shape and precision of its leaf."""
 
         def fit(leaf: Array, given: Any) -> Array:
+            given = jax.tree.map(lambda v: default if v is None else v, given, is_leaf=lambda v: v is None)
             array = jnp.asarray(given).astype(real_dtype(leaf))
             if array.ndim > leaf.ndim or any(m not in (1, n) for m, n in zip(array.shape[::-1], leaf.shape[::-1])):
                 raise ValueError(

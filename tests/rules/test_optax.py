@@ -1,6 +1,7 @@
 """Parity with optax, and the bridge to it in both directions."""
 
 import functools
+import inspect
 
 import chex
 import equinox as eqx
@@ -117,6 +118,21 @@ def test_numbers_are_leaves_and_sizes_and_flags_are_not():
     assert jax.tree.leaves(gd.from_optax(optax.contrib.prodigy, betas=(0.8, 0.9))) == [0.8, 0.9]
 
 
+@pytest.mark.filterwarnings("ignore:Specifying a key")
+@pytest.mark.parametrize(
+    "name",
+    "adabelief adadelta adafactor adamax adamaxw adan fromage lars nadamw noisy_sgd novograd optimistic_adam_v2 "
+    "optimistic_gradient_descent radam rprop sign_sgd sm3 yogi".split(),
+)
+def test_every_number_of_optaxs_other_optimizers_can_be_traced(name):
+    factory = getattr(optax, name)
+    defaults = {key: p.default for key, p in inspect.signature(factory).parameters.items() if type(p.default) is float}
+    rule = gd.from_optax(factory, **defaults | {"learning_rate": 0.1})
+    assert len(jax.tree.leaves(rule)) == len(defaults.keys() | {"learning_rate"})
+    moved = jax.eval_shape(lambda rule, x: rule.update(x, rule.init(x), x)[0], rule, START)
+    chex.assert_trees_all_equal_shapes(moved, START)
+
+
 def test_a_placeholder_may_become_an_option():
     waiting = gd.from_optax(optax.sgd, learning_rate=0.1, nesterov=Column(), momentum=Column())
     built = type(waiting)(waiting.factory, waiting.numbers | {"momentum": None}, {"nesterov": True})
@@ -137,10 +153,10 @@ def test_multi_steps_accumulates():
     assert loop(rule, jnp.square, jnp.float32(1), 4, lambda x, _: x)[1].tolist() == [1, 0.5, 0.5, 0.25]
 
 
-def test_a_schedule_free_optimizer_answers_with_its_average():
-    rule = gd.from_optax(optax.contrib.schedule_free_sgd, learning_rate=0.1)
+def test_a_schedule_free_optimizer_answers_with_its_average_even_in_a_chain():
+    rule = as_rule(optax.chain(optax.clip(9), optax.contrib.schedule_free_sgd(0.1)))
     answer, (points, states) = loop(rule, jnp.square, jnp.float32(1), 5, lambda *carry: carry)
-    memory = jax.tree.map(lambda leaf: leaf[-1], states.memory)
+    memory = jax.tree.map(lambda leaf: leaf[-1], states.memory[1])
     assert rule.traits.looks_ahead and abs(answer - points[-1]) > 0.01
     assert answer == pytest.approx(float(optax.contrib.schedule_free_eval_params(memory, points[-1])), rel=1e-5)
     assert rule.resume(answer, memory) == pytest.approx(float(points[-1]), rel=1e-5)

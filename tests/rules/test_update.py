@@ -121,6 +121,11 @@ def test_a_bounded_loss_is_never_evaluated_outside(rule):
     assert end == 2 == points.min()
 
 
+def test_bounds_may_be_lists_with_gaps():
+    rule = gd.Constrained(gd.GradientDescent(1), gd.Box([0, 3, None], np.array([1, 4, 5])))
+    assert once(rule, np.zeros(3), np.array([-9, 9, 9.0])).tolist() == [1, 3, -9]
+
+
 def test_a_search_that_starts_outside_its_box_finds_the_optimum_within():
     def loss(x):  # lower at the start than anywhere in the box
         return q(x) + x[0] * x[1] / 2
@@ -167,6 +172,7 @@ ADAM, PAIR = gd.Adam(0.1), {"a": np.ones(2), "b": np.ones(3)}
         (lambda: gd.WarmupCosine(0.1, steps=10, warmup=10), "warmup must be below steps"),
         (lambda: gd.OptimizedGradient(1, 2.5), "steps must be a fixed whole number"),
         (lambda: gd.Box(1, 0), "lo must not exceed hi"),
+        (lambda: gd.Box({"w": np.array([0, 2])}, 1), "lo must not exceed hi"),
         (lambda: gd.Constrained(ADAM, gd.L1(1)), "use Penalized"),
         (lambda: gd.Penalized(ADAM, gd.Box(0)), "use Constrained"),
         (lambda: gd.Clipped(gd.LBFGS(), 1), "cannot wrap LBFGS"),

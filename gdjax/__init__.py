@@ -1,4 +1,56 @@
 """Gradient descent in JAX: pure update rules, a solver, and fast, repeatable sweeps."""
 
-from gdjax.pytree import fraction, nonnegative, number, positive, static  # noqa: F401
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gdjax import rules
+from gdjax.engine.checkpoint import Checkpoint
+from gdjax.pytree import fraction, nonnegative, number, positive, static
 from gdjax.rules import *  # noqa: F403
+from gdjax.run.metrics import Maximize, Minimize
+from gdjax.run.result import Result
+from gdjax.run.status import Status
+from gdjax.run.stopping import Criterion, GradNorm, LossBelow, Plateau, Reading, Stationary, StepSize, TimeLimit
+from gdjax.solve.axis import Axis
+from gdjax.solve.minimize import minimize
+from gdjax.solve.pruning import SuccessiveHalving
+from gdjax.solve.runs import Runs
+from gdjax.solve.sweep import sweep
+
+if TYPE_CHECKING:
+    from gdjax import analysis, plot, problems  # noqa: F401
+
+__version__ = "0.1.0"
+__all__ = [
+    "Axis",
+    "Checkpoint",
+    "Criterion",
+    "GradNorm",
+    "LossBelow",
+    "Maximize",
+    "Minimize",
+    "Plateau",
+    "Reading",
+    "Result",
+    "Runs",
+    "Stationary",
+    "Status",
+    "StepSize",
+    "SuccessiveHalving",
+    "TimeLimit",
+    "fraction",
+    "minimize",
+    "nonnegative",
+    "number",
+    "positive",
+    "static",
+    "sweep",
+]
+__all__ += rules.__all__
+
+
+def __getattr__(name: str) -> Any:
+    """The upper floors load when first used, so that `import gdjax` needs no matplotlib."""
+    if name in ("analysis", "plot", "problems"):
+        return importlib.import_module(f"gdjax.{name}")
+    raise AttributeError(f"module 'gdjax' has no attribute {name!r}")

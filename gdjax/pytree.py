@@ -28,7 +28,7 @@ class Deferred:
 
 
 class Column(Deferred):
-    """A leaf that differs between the runs of a sweep: run i has `values[index[i]]`."""
+    """A leaf that differs between the runs of a sweep: at place i along `dim` it is `values[index[i]]`."""
 
     def __init__(self, values: np.ndarray, dim: str, index: np.ndarray, example: Any) -> None:
         self.values, self.dim, self.index = values, dim, index
@@ -42,6 +42,14 @@ class Column(Deferred):
 def one_run(tree: PyTree) -> PyTree:
     """`tree` as one run sees it, for its shapes and dtypes."""
     return jax.tree.map(lambda leaf: leaf.example if isinstance(leaf, Column) else leaf, tree)
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def tree_bytes(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def field(default: Any = REQUIRED, *, convert: Converter | None = None, static: bool = False) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from gdjax.engine.plan import Plan
@@ -39,12 +40,19 @@ def fuse(loop: Callable[[PyTree], PyTree], plan: Plan) -> Callable[[PyTree], PyT
 
     def fused(carry: PyTree) -> PyTree:
         closed, shapes = jax.make_jaxpr(loop, return_shape=True)(carry)
-        call = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
+        given = closed.consts, jax.tree.leaves(carry)
         if not all(map(_fits_kernel, equations(closed.jaxpr))):
-            return jax.tree.structure(shapes).unflatten(call(closed.consts, *jax.tree.leaves(carry)))
-        *others, last = jax.jit(call)(closed.consts, *jax.tree.leaves(carry))
+            return jax.tree.structure(shapes).unflatten(jax.core.eval_jaxpr(closed.jaxpr, given[0], *given[1]))
+
+        # XLA aborts on a kernel with an argument that it does not read. Handing back those that the loop does not
+        # carry, between barriers that keep them from being dropped, makes it read them all.
+        def kernel(consts: list[Any], leaves: list[Any]) -> PyTree:
+            consts, leaves = lax.optimization_barrier((consts, leaves))
+            return jax.core.eval_jaxpr(closed.jaxpr, consts, *leaves), consts
+
+        (*others, last), consts = jax.jit(kernel)(*given)
         last = set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")  # tags the call that made it
-        return jax.tree.structure(shapes).unflatten([*others, last])
+        return jax.tree.structure(shapes).unflatten(lax.optimization_barrier(([*others, last], consts))[0])
 
     return fused
 

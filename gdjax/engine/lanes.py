@@ -74,7 +74,9 @@ def _wide(value: Value, width: int) -> Array:
 
 def _walk(closed: Any, inputs: Sequence[Value], width: int) -> list[Value]:
     jaxpr = closed.jaxpr
-    known = dict(zip(jaxpr.constvars, (Value(const, False) for const in closed.consts))) | dict(zip(jaxpr.invars, inputs))
+    known = dict(zip(jaxpr.constvars, (Value(const, False) for const in closed.consts))) | dict(
+        zip(jaxpr.invars, inputs)
+    )
 
     def read(variables: Any) -> list[Value]:
         return [Value(var.val, False) if isinstance(var, Literal) else known[var] for var in variables]

@@ -1,18 +1,16 @@
 """How a group of runs is laid out.
 
-A plan is a pure function of shapes, the step's jaxpr and the hardware, never of a stopwatch: the width of a tile
+A plan is a pure function of shapes, the loss's jaxpr and the hardware, never of a stopwatch: the width of a tile
 changes rounding, and the same call must give the same bits.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
-import jax
-
 from gdjax.engine.cost import MULTIPLICATION, Cost
+from gdjax.engine.site import Hardware
 
 VECTOR_WIDTH = 64  # LLVM unrolls a shorter loop over runs, and then fails to vectorize it
 CACHE_BYTES = 2**19  # a tile's state should stay in one core's cache
@@ -20,28 +18,6 @@ SLAB_BYTES = 2**20
 GATHER_BYTES = 2**17
 OWN_PRODUCT_LIMIT = 2**15  # multiplications a step, above which matrix routines beat written-out products
 PARALLEL_SIZE = 2**16  # entries, above which XLA gains by splitting one operation over cores
-DEFAULT_DEVICE_BYTES = 2**33
-
-
-class Hardware(NamedTuple):
-    backend: str
-    workers: int  # cores of a CPU, or accelerators
-    memory: int  # bytes on each accelerator
-
-    @classmethod
-    def of(cls, devices: tuple[jax.Device, ...]) -> Hardware:
-        if devices[0].platform == "cpu":
-            return cls("cpu", max(cpu_cores(), len(devices)), 0)
-        memory = (devices[0].memory_stats() or {}).get("bytes_limit", DEFAULT_DEVICE_BYTES)
-        return cls(devices[0].platform, len(devices), memory)
-
-
-@functools.cache
-def cpu_cores() -> int:
-    """The cores that this process may use, after affinity and a container's quota."""
-    import joblib
-
-    return int(joblib.cpu_count())
 
 
 class Work(NamedTuple):
@@ -50,6 +26,7 @@ class Work(NamedTuple):
     runs: int
     cohort: int  # runs that could share their batches or data
     cost: Cost  # with that sharing
+    unshared_cost: Cost
     state_bytes: int  # of one parked run
     batch_bytes: int  # of one minibatch, or 0
     data_bytes: int  # that each run needs for itself when nothing is shared
@@ -57,6 +34,8 @@ class Work(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """How one group of runs is laid out. The same plan, versions and hardware give the same bits."""
+
     width: int  # runs in a tile, which step in lockstep
     axis: int  # where the run axis stands: 0 or -1
     shares: bool  # whether the runs of a tile have one seed and one data set
@@ -68,29 +47,48 @@ class Plan:
     backend: str
     step_nanoseconds: float = dataclasses.field(compare=False)  # for a tile; a guess that only sizes the first calls
 
+    def leading(self, by_tile: bool = False) -> tuple[int, ...]:
+        """The axes that a slab puts before one run's array. Those of length 1 are left out."""
+        return tuple(size for size in (self.tiles, 1 if by_tile else self.width) if size > 1)
+
     def __str__(self) -> str:
         layout = "" if self.width == 1 else f", run axis {'last' if self.axis else 'first'}"
         return f"{self.backend}: tiles of {self.width}{layout}{', sharing batches' * (self.shares and self.width > 1)}"
 
 
 def make_plan(work: Work, hardware: Hardware, width: int | None) -> Plan:
+    if work.cohort == work.runs:
+        return _plan(work, hardware, width, shares=False)
+    if work.cohort > 1:
+        plan = _plan(work, hardware, width, shares=True)
+        if filled(work.cohort, plan.width) >= 0.7:
+            return plan
+    alone = work._replace(cohort=work.runs, cost=work.unshared_cost)
+    return _plan(alone, hardware, width, shares=False, own_batches=True)
+
+
+def filled(runs: int, width: int) -> float:
+    """The share of slots in use when `runs` are put in tiles."""
+    return runs / (width * -(-runs // width))
+
+
+def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_batches: bool = False) -> Plan:
     cost, on_cpu = work.cost, hardware.backend == "cpu"
     if on_cpu:
         axis = -1 if _suits_last_axis(work, hardware, width) else 0
         width = width or (_vector_width(work, hardware) if axis else _cached_width(work, hardware))
     else:
         axis, width = 0, width or _device_width(work, hardware)
-    shares = work.cohort < work.runs and _filled(work.cohort, width) >= 0.7
-    tiles = (work.runs // work.cohort) * -(-work.cohort // width) if shares else -(-work.runs // width)
+    tiles = -(-work.runs // work.cohort) * -(-work.cohort // width)
     own_data = work.data_bytes * (1 if shares else width)
     room = SLAB_BYTES // (width * work.state_bytes + own_data) if on_cpu else 1
-    gather_bytes = work.batch_bytes * (width if work.cohort < work.runs and not shares else 1)
+    gather_bytes = work.batch_bytes * (width if own_batches else 1)
     products = MULTIPLICATION * (cost.shared_products + cost.own_products)
     return Plan(
         width=width,
-        axis=axis,
+        axis=axis if width > 1 else 0,
         shares=shares,
-        tiles=1 if work.runs == 1 else _floor_power_of_two(min(room, 256, 2 * -(-tiles // hardware.workers) - 1)),
+        tiles=_floor_power_of_two(min(room, 256, 2 * -(-tiles // hardware.workers) - 1)),
         gathered=min(1024, _floor_power_of_two(GATHER_BYTES * (1 if on_cpu else 64) // max(1, gather_bytes))),
         burst=1 if on_cpu else 16,
         fused=on_cpu and (tiles >= hardware.workers or cost.largest * width <= PARALLEL_SIZE),
@@ -112,8 +110,8 @@ def _vector_width(work: Work, hardware: Hardware) -> int:
     while width < 256 and width * work.cost.nanoseconds < 1e3 and work.runs >= 8 * width * hardware.workers:
         width *= 2  # a tile this cheap would spend its time starting loops
     if work.runs < VECTOR_WIDTH * hardware.workers and work.cost.nanoseconds > 100:
-        return 16 * -(-work.runs // (16 * hardware.workers))
-    return width
+        width = 16 * -(-work.runs // (16 * hardware.workers))
+    return _even_split(work.cohort, width) if 8 <= work.cohort < work.runs else width
 
 
 def _cached_width(work: Work, hardware: Hardware) -> int:
@@ -132,10 +130,6 @@ def _device_width(work: Work, hardware: Hardware) -> int:
 
 def _even_split(runs: int, limit: int) -> int:
     return -(-runs // -(-runs // limit))
-
-
-def _filled(runs: int, width: int) -> float:
-    return runs / (width * -(-runs // width))
 
 
 def _floor_power_of_two(number: int) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,22 +12,32 @@ from jax import Array
 
 from gdjax.pytree import PyTree, tree_norm, tree_where
 from gdjax.run.problem import Problem
+from gdjax.run.status import RUNNING
 from gdjax.run.step import Run, observe, solution
 
-
-def even_marks(budget: int, every: int) -> np.ndarray:
-    return np.append(np.arange(0, budget, every), budget).astype(np.int32)
+LAST_STEP = 2**31 - 2
 
 
-def thinning_marks(budget: int, stride: int, density: int) -> np.ndarray:
-    """`2 * density` steps `stride` apart, then `density` more each time the stride doubles.
-
-    Runs that stop early and late both get a curve, their points line up, and the count grows with log(budget).
+class Spacing(NamedTuple):
+    """Marks `stride` steps apart. With a `density`, the stride doubles after `2 * density` marks, and again after
+    each `density` more: runs that stop early and late both get a curve, and the count grows with log(budget).
     """
-    doublings = max(0, (budget // (stride * density)).bit_length())
-    octaves = np.arange(density, 2 * density) << np.arange(doublings)[:, None]
-    marks = stride * np.append(np.arange(density), octaves)
-    return np.append(marks[marks < budget], budget).astype(np.int32)
+
+    stride: int
+    density: int | None = None
+
+    def count(self, budget: int) -> int:
+        return -(-budget // self.stride) + 1 if self.density is None else len(self.marks(budget))
+
+    def marks(self, budget: int) -> np.ndarray:
+        """Up to the first that is at or past `budget`, so that a larger budget only adds to them."""
+        if self.density is None:
+            marks = self.stride * np.arange(self.count(budget))
+        else:
+            doublings = (budget // (self.stride * self.density)).bit_length() + 1
+            octaves = np.arange(self.density, 2 * self.density) << np.arange(doublings)[:, None]
+            marks = self.stride * np.append(np.arange(self.density), octaves)
+        return np.minimum(marks[: np.searchsorted(marks, budget) + 1], LAST_STEP).astype(np.int32)
 
 
 def is_costly(problem: Problem) -> bool:
@@ -37,10 +47,11 @@ def is_costly(problem: Problem) -> bool:
 
 
 def record(problem: Problem, run: Run) -> dict[str, PyTree]:
-    """One point of history. A noisy run gives its mean batch loss since the last point, and its last gradient's norm."""
+    """One point of history. A noisy run gives its mean batch loss since the last point, and one batch's gradient."""
     names, values = problem.form.recorded, {}
     if problem.form.noisy:
-        values["grad_norm"] = tree_norm(problem.rule.slope(run.x, run.grad)).astype(problem.form.dtype)
+        norm = tree_norm(problem.rule.slope(run.x, run.grad)).astype(problem.form.dtype)
+        values["grad_norm"] = jnp.where(run.status == RUNNING, norm, jnp.nan)  # an ended run's gradient is stale
     if run.tally is not None and _tallies(problem):
         total, weight = run.tally
         values["loss"] = jnp.where(weight > 0, total / jnp.where(weight > 0, weight, 1), run.loss)

@@ -37,10 +37,10 @@ class Loop:
     gathered: int = 1  # steps whose batches are gathered at once
     burst: int = 1  # steps between looks at whether any run is left; a look costs a GPU a trip to the host
 
-    def advance(self, run: Run, clock: Array, until: Any, marks: Array, count: Any) -> tuple[Run, PyTree]:
+    def advance(self, run: Run, clock: Array, until: Any, marks: Array, count: Any) -> tuple[Carry, PyTree]:
         """Steps to `until`, recording at each of the first `count` marks, or at `until` if that comes sooner."""
         if not self.problem.form.recorded:
-            return self._steps((run, clock), until)[0], {}
+            return self._steps((run, clock), until), {}
 
         def to_mark(index: Array, state: tuple[Carry, PyTree]) -> tuple[Carry, PyTree]:
             (run, clock), records = state
@@ -50,12 +50,11 @@ class Loop:
             return (self._restart_tally(run, marks[index] <= until), clock), records
 
         blank = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(marks), *a.shape)), self._blank(run))
-        (run, _), records = lax.fori_loop(0, count, to_mark, ((run, clock), blank))
-        return run, records
+        return lax.fori_loop(0, count, to_mark, ((run, clock), blank))
 
     def unrolled(self, run: Run, budget: int, marks: np.ndarray) -> tuple[Run, PyTree]:
         """The whole run in loops of fixed length, for reverse mode. Memory grows with the root of the budget."""
-        length = math.isqrt(budget) + 1
+        length, marks = math.isqrt(budget) + 1, np.minimum(marks, budget)
         steps = np.arange(-(-(budget + 1) // length) * length, dtype=np.int32).reshape(-1, length)
 
         def take(run: Run, step: Array) -> Run:

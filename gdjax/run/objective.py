@@ -22,21 +22,29 @@ class Inputs(NamedTuple):
 
     def for_chunk(self, first_row: Any) -> Inputs:
         """Chunks of one batch must not share their noise."""
-        return self if self.key is None or first_row is None else self._replace(key=jax.random.fold_in(self.key, first_row))
+        if self.key is None or first_row is None:
+            return self
+        return self._replace(key=jax.random.fold_in(self.key, first_row))
+
+
+def batch_name(batch: PyTree, rows: int | None = None) -> str:
+    """Tells batches of different shapes apart. `rows` stands in for the length of this one."""
+    return " ".join(f"{a.dtype.name}{(rows or a.shape[0], *a.shape[1:])}" for a in jax.tree.leaves(batch))
 
 
 class Loss(Record):
-    """The user's loss under one set of `args`, traced for each number of rows that it will meet."""
+    """The user's loss under one set of `args`, traced for each shape of batch that it will meet."""
 
-    traces: dict[int, Traced]  # (x, riders, batch, args, key) -> (value, aux); 0 rows means no data
+    traces: dict[str, Traced]  # by `batch_name`: (x, riders, batch, args, key) -> (value, aux)
     args: list[Any]
     reduction: str = static()
+    rows_sharding: Any = static(None)  # splits each batch across devices
 
     def value(self, x: PyTree, inputs: Inputs, batch: PyTree, chunk: int | None) -> tuple[Array, PyTree]:
         """The loss and aux. Split rows join aux that has an entry a row, and combine the rest like the loss."""
         if batch is None or chunk is None or rows_of(batch) <= chunk:
             return self._call(x, inputs, batch)
-        shapes, treedef = jax.tree.flatten(self.traces[chunk].shapes[1])
+        shapes, treedef = jax.tree.flatten(self.traces[batch_name(batch, chunk)].shapes[1])
         by_row = [shape.shape[:1] == (chunk,) for shape in shapes]
 
         def part(rows: PyTree, first: Any) -> tuple[PyTree, PyTree]:
@@ -55,6 +63,8 @@ class Loss(Record):
         return value, uphill(grad)
 
     def _call(self, x: PyTree, inputs: Inputs, batch: PyTree) -> tuple[Array, PyTree]:
-        traced = self.traces[0 if batch is None else rows_of(batch)]
+        traced = self.traces[batch_name(batch)]
+        if self.rows_sharding is not None:
+            batch = jax.lax.with_sharding_constraint(batch, self.rows_sharding)
         value, aux = traced(x, inputs.riders, batch, self.args, inputs.key)
         return jnp.asarray(value).astype(real_dtype((x, traced.shapes[0]))), aux

@@ -114,26 +114,39 @@ class TimeLimit(Criterion):
 
 
 class Stationary(Criterion):
-    """The default gradient test, which needs no tolerance.
+    """The default gradient test, which needs no tolerance. It reads the steepness, max |g_i| * max(1, |x_i|).
 
-    The tolerance on the steepness is eps**0.7, less for a loss whose first gradient is small. Once precision has
-    run out it is sqrt(eps), and may then grow with a loss that is large, fell far and started steep: no one of
-    those three is enough.
+    No one yardstick can be trusted. The number 1 suits only a loss of that scale, the loss may hold a constant, and
+    the steepest gradient so far is huge after a bad start. So a run that still improves must be flat by all three,
+    to eps**0.7. One that has stopped improving may pass by two, to about sqrt(eps).
     """
 
     status = Status.CONVERGED
     needs = ("steepness", "loss")
 
-    def start(self, zero: Array) -> tuple[Array, Array]:
-        return zero - 1, zero
+    def start(self, zero: Array) -> tuple[Array, ...]:
+        return zero + jnp.nan, zero, zero + jnp.inf, zero + jnp.inf, zero
 
-    def check(self, memory: tuple[Array, Array], reading: Reading) -> tuple[Array, tuple[Array, Array]]:
-        measure, loss = reading["steepness"], reading["loss"]
-        fresh = memory[0] < 0
-        first, first_loss = jnp.where(fresh, measure, memory[0]), jnp.where(fresh, loss, memory[1])
-        tight = min(reading.eps, float(jnp.finfo(jnp.float32).eps)) ** 0.7 * jnp.minimum(first, 1)
-        loose = reading.eps**0.5 * jnp.minimum(first, jnp.maximum(1, jnp.minimum(abs(loss), first_loss - loss)))
-        return measure <= jnp.where(reading.stuck, loose, tight), (first, first_loss)
+    def check(self, memory: tuple[Array, ...], reading: Reading) -> tuple[Array, tuple[Array, ...]]:
+        first_loss, steepest, flattest, lowest, waited = memory
+        steepness, loss = reading["steepness"], reading["loss"]
+        first_loss, steepest = jnp.where(jnp.isnan(first_loss), loss, first_loss), jnp.maximum(steepest, steepness)
+        # Momentum and Adam jitter at a minimum for ever, and so are never stuck.
+        waited = jnp.where((steepness < flattest) | (loss < lowest), 0, waited + 1)
+        settled = reading.stuck | (waited >= 64 + jnp.asarray(reading.step).astype(waited.dtype) / 4)
+
+        def flat_for_loss(tol: float) -> Array:
+            """A move of 1 would change the loss by this share at most, or a move of `tol` would bring it to 0."""
+            return (steepness <= tol * abs(loss)) | ((loss > 0) & (loss <= tol * steepness))
+
+        fine, coarse = sorted((reading.eps, float(jnp.finfo(jnp.float32).eps)))
+        loose, unit = reading.eps**0.5, jnp.minimum(steepest, 1)
+        early = (steepness <= fine**0.7 * unit) & flat_for_loss(loose)
+        # A large loss sets the scale only as far as the run has seen it fall.
+        seen = jnp.maximum(loose, coarse**0.5 * jnp.minimum(steepest, first_loss - loss))
+        late = (steepness <= loose * unit) | ((steepness <= seen) & flat_for_loss(coarse**0.7))
+        memory = first_loss, steepest, jnp.minimum(flattest, steepness), jnp.minimum(lowest, loss), waited
+        return early | (settled & late), memory
 
 
 def _at_most(value: Array, limit: Scalar) -> Array:

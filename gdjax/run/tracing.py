@@ -12,9 +12,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal, find_top_trace, jaxprs_in_params
 
-from gdjax.pytree import PyTree, Record, static
+from gdjax.pytree import PyTree, Record, is_key, one_run, static
 
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 _inner_fingerprints: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
@@ -55,6 +55,16 @@ class Traced(Record):
 
 def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+
+
+def shapes_of(tree: PyTree) -> PyTree:
+    """The shapes that one run sees."""
+    return jax.tree.map(shape_of, one_run(tree))
+
+
+def is_tracing() -> bool:
+    """Whether the caller is inside the user's jit, vmap or grad."""
+    return type(find_top_trace(())).__name__ != "EvalTrace"
 
 
 def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool = False) -> Traced:
@@ -113,7 +123,7 @@ def _setting(value: Any) -> Hashable:
 def _content(value: Any) -> Hashable:
     if isinstance(value, jax.core.Tracer):  # under the user's own trace, where nothing is cached
         return id(value)
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if is_key(value):
         value = jax.random.key_data(value)
     array = np.asarray(value)
     return array.dtype.name, array.shape, array.tobytes()

@@ -1,0 +1,167 @@
+"""What the engine knows of a job from its shapes alone, cached so that a like job compiles nothing."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gdjax.data.chunks import rows_of
+from gdjax.engine.cost import Cost
+from gdjax.engine.job import Job
+from gdjax.pytree import Column, PyTree, Record, is_key, tree_bytes
+from gdjax.rules.base import Rule
+from gdjax.rules.selection import Pinned
+from gdjax.run.objective import batch_name
+from gdjax.run.problem import Origin, Problem
+from gdjax.run.step import begin, judge, move, review, solution
+from gdjax.run.stopping import Criterion
+from gdjax.run.tracing import closed_fingerprint
+
+CACHED = 64  # blueprints, each with its compiled programs
+GRADIENT_PASSES = 3  # a loss with its gradient costs about this many evaluations of the loss
+T = TypeVar("T")
+
+
+class Varies(enum.Enum):
+    NEVER = enum.auto()
+    BY_COHORT = enum.auto()
+    BY_RUN = enum.auto()
+
+
+class Slot(NamedTuple):
+    """One leaf of a problem or an origin, as one run sees it. A typed PRNG key travels as its raw data."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    key_impl: Any
+    varies: Varies
+
+    def restored(self, array: Any) -> Any:
+        return array if self.key_impl is None else jax.random.wrap_key_data(array, impl=self.key_impl)
+
+
+class Blueprint:
+    """Holds no array of the user's."""
+
+    def __init__(self, treedef: Any, slots: tuple[Slot, ...]) -> None:
+        self.treedef, self.slots = treedef, slots
+        self.programs: dict[Hashable, Any] = {}
+
+    def abstractly(self, function: Callable[[Problem, Origin], PyTree]) -> Any:
+        """The trace of `function` for one run."""
+
+        def flat(*arrays: Any) -> PyTree:
+            return function(*self.treedef.unflatten(map(Slot.restored, self.slots, arrays)))
+
+        return jax.make_jaxpr(flat, return_shape=True)(*(jax.ShapeDtypeStruct(*slot[:2]) for slot in self.slots))
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        return self.treedef.unflatten(jax.ShapeDtypeStruct(*slot[:2]) for slot in self.slots)[0]
+
+    @functools.cached_property
+    def run(self) -> Any:
+        return self.abstractly(begin)[1]
+
+    @functools.cached_property
+    def state_bytes(self) -> int:
+        return tree_bytes(self.run)
+
+    @functools.cached_property
+    def cohort_bytes(self) -> int:
+        return tree_bytes([jax.ShapeDtypeStruct(*slot[:2]) for slot in self.slots if slot.varies != Varies.NEVER])
+
+    @functools.cached_property
+    def costs(self) -> tuple[Cost, Cost]:
+        """Of a step when the runs of a tile share their batch, and when each has its own."""
+        problem, form = self.problem, self.problem.form
+        rows = 1 if problem.data is None else form.sampler.batch_size if form.sampler else rows_of(problem.data)
+        at_once = min(rows, form.chunk or rows)
+        jaxpr = problem.loss.traces[batch_name(problem.data, at_once)].code.jaxpr
+        first, count = len(jax.tree.leaves((self.run.x, self.run.riders))), len(jax.tree.leaves(problem.data))
+        shared = [not first <= index < first + count for index in range(len(jaxpr.invars))]
+        times = GRADIENT_PASSES * -(-rows // at_once)
+        return Cost().add(jaxpr, shared, times), Cost().add(jaxpr, [True] * len(shared), times)
+
+
+def blueprint_of(job: Job) -> tuple[Blueprint, list[Any]]:
+    """The job's blueprint, and the leaves that fill its slots."""
+    leaves, treedef = jax.tree.flatten((job.problem, job.origin))
+    pairs = [_slotted(leaf, job.cohort_dims) for leaf in leaves]
+    fresh = Blueprint(treedef, tuple(slot for slot, _ in pairs))
+    key: Hashable = treedef
+    if has_user_code((job.problem.rule, job.problem.stop)):
+        rest = jax.tree.structure((job.problem.replace(rule=None, stop=()), job.origin))
+        key = rest, job.problem.rule.traits[:3], rule_fingerprint(fresh)
+    return cached((key, fresh.slots), lambda: fresh), [leaf for _, leaf in pairs]
+
+
+def has_user_code(node: Any) -> bool:
+    """Whether a rule or criterion runs Python that may change, or be written anew, between two calls."""
+    if isinstance(node, Record):
+        return not type(node).__module__.startswith("gdjax.") or any(map(has_user_code, vars(node).values()))
+    if isinstance(node, Pinned):
+        return has_user_code(node.leaves)
+    if isinstance(node, tuple | list | dict):
+        return any(map(has_user_code, node.values() if isinstance(node, dict) else node))
+    return callable(node) or hasattr(node, "update")
+
+
+def rule_fingerprint(blueprint: Blueprint) -> Hashable:
+    """What the rule and the criteria compute."""
+
+    def every_hook(problem: Problem, origin: Origin) -> PyTree:
+        run = begin(problem, origin)
+        run = judge(problem, move(problem, run, run.steps), run.loss, run.grad, run.steps)
+        return review(problem, run, jnp.asarray(True)), solution(problem, run)
+
+    closed, shapes = blueprint.abstractly(every_hook)
+    kinds = jax.tree.leaves(blueprint.problem.rule, is_leaf=lambda node: isinstance(node, Rule | Criterion))
+    return closed_fingerprint(closed), jax.tree.structure(shapes), tuple(type(kind).__name__ for kind in kinds)
+
+
+def cached(key: Hashable, make: Callable[[], T]) -> T:
+    """The value kept under `key`, or a new one. The least recently used is dropped."""
+    shelf = _shelf.eval_shape()
+    with shelf.lock:
+        if key in shelf.values:
+            shelf.values.move_to_end(key)
+            return shelf.values[key]
+    value = make()
+    with shelf.lock:
+        if len(shelf.values) >= CACHED:
+            shelf.values.popitem(last=False)
+        return shelf.values.setdefault(key, value)
+
+
+@jax.tree_util.register_static
+class _Shelf:
+    def __init__(self) -> None:
+        self.values: OrderedDict[Hashable, Any] = OrderedDict()
+        self.lock = threading.Lock()
+
+
+# Kept in JAX's own cache of traces, so there is one for each JAX configuration and jax.clear_caches() drops it.
+_shelf = jax.jit(lambda: _Shelf())
+
+
+def _slotted(leaf: Any, cohort_dims: list[str]) -> tuple[Slot, Any]:
+    if isinstance(leaf, Column):
+        slot, values = _slotted(leaf.values, [])
+        varies = Varies.BY_COHORT if leaf.dim in cohort_dims else Varies.BY_RUN
+        return slot._replace(shape=slot.shape[1:], varies=varies), leaf.converted(lambda _: np.asarray(values))
+    impl = None
+    if not isinstance(leaf, jax.Array):
+        leaf = np.asarray(leaf)
+        leaf = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
+    elif is_key(leaf):
+        leaf, impl = jax.random.key_data(leaf), jax.random.key_impl(leaf)
+    return Slot(leaf.shape, leaf.dtype, impl, Varies.NEVER), leaf

@@ -1,0 +1,57 @@
+"""A group of runs that share one compiled program."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+
+import jax
+import numpy as np
+
+from gdjax.pytree import Column, PyTree
+from gdjax.run.problem import Origin, Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One run for each combination of `choices`. The leaves that differ between them are `Column`s."""
+
+    problem: Problem
+    origin: Origin
+    choices: dict[str, np.ndarray]  # for each dimension of the sweep, the places along it that this job covers
+    budget: int
+    record_every: int | None  # None leaves the spacing to the engine
+    seconds: float  # that the whole call may last
+
+    @property
+    def runs(self) -> int:
+        return math.prod(map(len, self.choices.values()))
+
+    @functools.cached_property
+    def cohort_dims(self) -> list[str]:
+        """Runs that agree on these dimensions see the same batches."""
+        problem, sampler = self.problem, self.problem.form.sampler
+        drawn = sampler is not None and sampler.sampling != "ordered"
+        return dims_of((problem.data, problem.val_data, problem.streams if drawn else None))
+
+    @property
+    def cohort(self) -> int:
+        return self.runs // math.prod(len(self.choices[dim]) for dim in self.cohort_dims)
+
+    @functools.cached_property
+    def places(self) -> dict[str, np.ndarray]:
+        """Each run's place along each dimension.
+
+        Cohorts are contiguous, and within them runs under one rule setting, which tend to end at about one time.
+        """
+        dims = dict.fromkeys([*self.cohort_dims, *dims_of((self.problem.rule, self.problem.stop)), *self.choices])
+        grids = np.meshgrid(*(self.choices[dim].astype(np.int32) for dim in dims), indexing="ij")
+        return {dim: grid.ravel() for dim, grid in zip(dims, grids)}
+
+    def only(self, row: int) -> Job:
+        return dataclasses.replace(self, choices={dim: at[row : row + 1] for dim, at in self.places.items()})
+
+
+def dims_of(tree: PyTree) -> list[str]:
+    return list(dict.fromkeys(leaf.dim for leaf in jax.tree.leaves(tree) if isinstance(leaf, Column)))

@@ -1,0 +1,38 @@
+"""How far runs go before Python looks at them again. Nothing here changes a result, so it may use a stopwatch."""
+
+from __future__ import annotations
+
+import math
+
+from gdjax.engine.programs import Programs
+
+FIRST_CALL, CALL, ROUND = 0.02, 0.25, 1.0  # seconds
+ROUND_OVERHEAD = 4e-4  # seconds
+PARKING_PER_RUN, PARKING_PER_BYTE = 4e-8, 5e-10  # seconds
+
+
+def call_steps(programs: Programs, tiles: int) -> int:
+    """Steps in one compiled call, which Ctrl-C and time limits must wait for."""
+    seconds = FIRST_CALL if programs.tile_step_seconds is None else CALL
+    return max(1, int(seconds / (tiles * _tile_step_seconds(programs))))
+
+
+def round_steps(programs: Programs, live: int, workers: int, clock: int, calm_rounds: int) -> int:
+    """Steps before the runs are parked and those still live are packed into new tiles.
+
+    `calm_rounds` is the number of rounds in a row in which hardly any run ended.
+    """
+    blueprint, width = programs.blueprint, programs.plan.width
+    tiles = -(-live // width)
+    step = _tile_step_seconds(programs) * -(-tiles // workers)
+    parking = ROUND_OVERHEAD + live * (PARKING_PER_RUN + PARKING_PER_BYTE * blueprint.state_bytes)
+    steps = max(ROUND if live > 1 else CALL, 30 * parking * (live > 1)) / step
+    if blueprint.problem.stop and width > 1 and tiles > workers:
+        # Packing often wastes time on the host, and packing seldom wastes it on runs that have ended.
+        cost = parking / step
+        steps = min(steps, max(2 * cost, math.sqrt(4 * cost * max(clock, 0)), clock / 4, 8) * 2 ** min(calm_rounds, 20))
+    return max(1, int(steps))
+
+
+def _tile_step_seconds(programs: Programs) -> float:
+    return programs.tile_step_seconds or 1e-9 * programs.plan.step_nanoseconds

@@ -1,0 +1,90 @@
+"""Where runs wait between calls, and how they are packed into slabs."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax.engine.plan import Plan
+from gdjax.pytree import PyTree
+
+
+class Slab:
+    """The runs that one compiled call takes: a line of row numbers for each tile."""
+
+    def __init__(self, tiles: np.ndarray, plan: Plan) -> None:
+        self.tiles, self.rows, self.plan = tiles, tiles.ravel(), plan
+
+    def pack(self, values: np.ndarray, index: np.ndarray, by_tile: bool = False) -> np.ndarray:
+        """`values[index]` in the shape that programs take. They never read the tiles beyond those in use."""
+        leading = self.plan.leading(by_tile)
+        packed = np.empty((math.prod(leading), *values.shape[1:]), values.dtype)
+        np.take(values, index, axis=0, out=packed[: len(index)], mode="clip")
+        return packed.reshape((*leading, *values.shape[1:]))
+
+    def unpack(self, array: Any) -> np.ndarray:
+        """One entry for each of `rows`."""
+        leading = self.plan.leading()
+        return np.asarray(array).reshape(math.prod(leading), *array.shape[len(leading) :])[: len(self.rows)]
+
+
+def slabs_of(rows: np.ndarray, cohort: int, plan: Plan, workers: int) -> list[Slab]:
+    """`rows`, which are sorted, in equal slabs. A part-filled tile repeats its last run, which changes no result."""
+    firsts = np.flatnonzero(np.diff(rows // cohort, prepend=-1)) if plan.shares else np.zeros(1, int)
+    ends = np.append(firsts[1:], len(rows))
+    counts = -(-(ends - firsts) // plan.width)
+    within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    starts = np.repeat(firsts, counts) + plan.width * within
+    tiles = rows[np.minimum(starts[:, None] + np.arange(plan.width), np.repeat(ends - 1, counts)[:, None])]
+    count = min(len(tiles), workers * -(-len(tiles) // (workers * plan.tiles)))
+    return [Slab(tiles[first::count], plan) for first in range(count)]
+
+
+class Table:
+    """A pytree for each of many runs, kept on the host as one array a leaf."""
+
+    def __init__(self, like: PyTree, runs: int) -> None:
+        shapes, self.treedef = jax.tree.flatten(like)
+        self.leaves: list[Any] = [np.zeros((runs, *shape.shape), shape.dtype) for shape in shapes]
+
+    @property
+    def tree(self) -> PyTree:
+        return self.treedef.unflatten(self.leaves)
+
+    def columns(self) -> list[np.ndarray]:
+        """The leaves as host arrays with one entry a run. Writing to them changes the table."""
+        return self.leaves
+
+    def take(self, slab: Slab) -> list[Any]:
+        return [slab.pack(leaf, slab.rows) for leaf in self.leaves]
+
+    def put(self, slab: Slab, tree: PyTree) -> None:
+        for leaf, new in zip(self.leaves, jax.tree.leaves(tree)):
+            _as_items(leaf)[slab.rows] = _as_items(slab.unpack(new))
+
+
+class Solo(Table):
+    """The pytree of a lone run, which stays on its device and keeps its sharding."""
+
+    def __init__(self, like: PyTree, runs: int) -> None:
+        self.leaves, self.treedef = jax.tree.flatten(like)
+
+    def columns(self) -> list[np.ndarray]:
+        self.leaves = [np.array(a) if hasattr(a, "__array__") else np.zeros(a.shape, a.dtype) for a in self.leaves]
+        return [leaf[None] for leaf in self.leaves]
+
+    def take(self, slab: Slab) -> list[Any]:
+        return self.leaves
+
+    def put(self, slab: Slab, tree: PyTree) -> None:
+        self.leaves = jax.tree.leaves(tree)
+
+
+def _as_items(array: np.ndarray) -> np.ndarray:
+    """Each row as one opaque item, which NumPy scatters several times faster."""
+    if array.ndim == 1 or not array.size:
+        return array
+    return array.reshape(len(array), -1).view(f"V{array.nbytes // len(array)}")[:, 0]

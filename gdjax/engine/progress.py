@@ -1,0 +1,51 @@
+"""The progress bar, which appears only on long calls that someone is watching."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from gdjax.engine.fleet import Fleet
+from gdjax.run.status import Status
+
+DELAY, INTERVAL = 0.5, 0.25  # seconds
+FORMAT = "{percentage:3.0f}%|{bar:20}| {elapsed}<{remaining}{postfix}"
+
+
+class Progress:
+    def __init__(self, fleets: Sequence[Fleet], wanted: bool | None) -> None:
+        watched = bool(sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
+        self._fleets, self._shown = fleets, watched if wanted is None else wanted
+        self._due = time.monotonic() + (0 if wanted else DELAY)
+        self._bar: Any = None
+
+    def update(self) -> None:
+        if self._shown and time.monotonic() >= self._due:
+            self._draw()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._draw()
+            self._bar.close()
+
+    def _draw(self) -> None:
+        self._due = time.monotonic() + INTERVAL
+        total = done = live = failed = runs = 0
+        best = np.inf
+        for fleet in self._fleets:
+            budget, sound = fleet.job.budget, fleet.status < Status.DIVERGED
+            going = fleet.live & (fleet.clock < budget)
+            total, runs = total + (budget + 1) * len(going), runs + len(going)
+            done += int(np.where(going, fleet.clock, budget).sum(dtype=np.int64)) + len(going)
+            live, failed = live + int(going.sum()), failed + int((~sound).sum())
+            if (begun := sound & (fleet.clock >= 0)).any():
+                best = min(best, np.ravel(fleet.state.tree.loss)[begun].min())
+        self._bar = self._bar or tqdm(total=total, initial=done, bar_format=FORMAT, smoothing=0)
+        self._bar.n = done
+        counts = f"{live:,} live, {runs - live - failed:,} finished, {failed:,} failed, best " * (runs > 1)
+        self._bar.set_postfix_str(f"{counts}loss {best:.4g}")

@@ -1,0 +1,134 @@
+"""The one scheduler: advance these runs to step k. Rungs, checkpoints and exchanges are only its boundaries."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gdjax.engine.checkpoint import Store
+from gdjax.engine.fleet import Fleet
+from gdjax.engine.memory import room_for
+from gdjax.engine.progress import Progress
+from gdjax.engine.team import Team
+from gdjax.run.status import Status
+
+EXCHANGE_SECONDS = 10.0  # between processes, after which the live runs are dealt out afresh
+
+
+class Rung(NamedTuple):
+    limits: Sequence[int]  # a step for each fleet
+    act: Callable[[Sequence[Fleet]], None]  # may prune runs and change plans, once every run has been measured there
+
+
+class Scheduler:
+    def __init__(self, fleets: Sequence[Fleet], team: Team, started: float, progress: bool | None) -> None:
+        self.fleets, self.team, self.site = fleets, team, fleets[0].site
+        self.halts = [0] * len(fleets)  # the status of runs that were stopped from outside; all processes agree on it
+        self._started, self._interrupted = started, False
+        self._progress = Progress(fleets, progress if team.rank == 0 else False)
+        self._store: Store | None = None
+        self._rungs_passed = 0
+
+    def run(self, rungs: Sequence[Rung] = (), store: Store | None = None) -> None:
+        """Takes every run to its end, or as far as time and Ctrl-C allow, and measures it there."""
+        self._store, self._rungs_passed = store, store.recall(self.fleets) if store else 0
+        state, history = map(sum, zip(*(fleet.bytes_needed for fleet in self.fleets)))
+        with room_for(sum(fleet.job.runs for fleet in self.fleets), state, history):
+            for fleet in self.fleets:
+                fleet.allocate()
+        self._compile()
+        if store:
+            store.restore(self.fleets)
+        with self._deferring_interrupts(), contextlib.closing(self._progress):
+            for limits, act in rungs[self._rungs_passed :]:
+                if not self._advance(limits):
+                    break
+                self._conclude()
+                act(self.fleets)
+                self._rungs_passed += 1
+                self._compile()
+            else:
+                self._advance([fleet.job.budget for fleet in self.fleets])
+            self._conclude()
+            if store:
+                store.save(self.fleets, self._rungs_passed)
+
+    def _compile(self) -> None:
+        for future in [future for fleet in self.fleets for future in fleet.compile()]:
+            future.result()
+
+    def _advance(self, limits: Sequence[int]) -> bool:
+        """Whether every live run reached its limit."""
+        period = min(
+            self._store.every if self._store else math.inf, EXCHANGE_SECONDS if self.team.size > 1 else math.inf
+        )
+        while True:
+            behind = [fleet.live & (fleet.clock < limit) for fleet, limit in zip(self.fleets, limits)]
+            pending = [mask & (f.clock < 0) if halt else mask for f, mask, halt in zip(self.fleets, behind, self.halts)]
+            if not any(mask.any() for mask in pending):
+                return not any(mask.any() for mask in behind)
+            owners = self.team.owners(self.fleets, pending)
+            self._work(limits, [owner == self.team.rank for owner in owners], time.monotonic() + period)
+            self.team.exchange(self.fleets, owners)
+            heard = self.team.gathered(bytes(map(self._halt, self.fleets)))
+            self.halts = [max(statuses) for statuses in zip(self.halts, *heard)]
+            if self._store:
+                self._store.save_if_due(self.fleets, self._rungs_passed)
+
+    def _work(self, limits: Sequence[int], shares: Sequence[np.ndarray], deadline: float) -> None:
+        while True:
+            tasks = []
+            for fleet, limit, mine in zip(self.fleets, limits, shares):
+                halt = functools.partial(self._halt, fleet)
+                tasks += fleet.round(0 if halt() else limit, mine, halt)
+            if tasks:
+                self.site.run(tasks, self._progress.update)
+                self._progress.update()
+            if not tasks or time.monotonic() > deadline:
+                return
+
+    def _conclude(self) -> None:
+        owners = self.team.owners(self.fleets, [fleet.unmeasured for fleet in self.fleets])
+        tasks = [task for fleet, own in zip(self.fleets, owners) for task in fleet.conclusions(own == self.team.rank)]
+        if tasks:
+            self.site.run(tasks, self._progress.update)
+        self.team.exchange(self.fleets, owners)
+
+    def _halt(self, fleet: Fleet) -> int:
+        if self._interrupted:
+            return Status.INTERRUPTED
+        return Status.TIMED_OUT if time.monotonic() - self._started >= fleet.job.seconds else 0
+
+    @property
+    def interrupted(self) -> bool:
+        return self._interrupted or Status.INTERRUPTED in self.halts
+
+    @contextlib.contextmanager
+    def _deferring_interrupts(self) -> Iterator[None]:
+        """The first Ctrl-C lets the runs be parked and measured. A second one does not wait."""
+        previous = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or not callable(previous):
+            yield
+            return
+
+        def defer(*arguments: Any) -> None:
+            try:
+                previous(*arguments)
+            except KeyboardInterrupt:
+                if self._interrupted:
+                    raise
+                self._interrupted = True
+
+        signal.signal(signal.SIGINT, defer)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)

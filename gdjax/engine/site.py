@@ -1,0 +1,84 @@
+"""Where runs advance: the devices, and the host threads that keep them busy."""
+
+from __future__ import annotations
+
+import functools
+import queue
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
+
+import jax
+
+DEFAULT_DEVICE_BYTES = 2**33
+Task = Callable[[Any], None]  # is given the device to run on
+
+
+class Hardware(NamedTuple):
+    backend: str
+    workers: int  # cores of a CPU, or accelerators
+    memory: int  # bytes on each accelerator
+
+
+class Site(NamedTuple):
+    devices: tuple[Any, ...]
+    sharded: bool = False  # one run spans all the devices, so its arrays say where they live
+
+    @property
+    def hardware(self) -> Hardware:
+        return _hardware(self.devices)
+
+    @property
+    def lanes(self) -> tuple[Any, ...]:
+        """The device of each worker."""
+        if self.sharded:
+            return (None,)
+        return tuple(self.devices[index % len(self.devices)] for index in range(self.hardware.workers))
+
+    def run(self, tasks: Sequence[Task], waiting: Callable[[], None]) -> None:
+        """Each worker takes the next task as soon as it is free. `waiting` is called now and then meanwhile."""
+        if len(tasks) == 1:
+            return tasks[0](self.lanes[0])
+        pending: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        lanes, x64, abandoned = self.lanes[: len(tasks)], jax.config.jax_enable_x64, []
+        for task in (*tasks, *[None] * len(lanes)):
+            pending.put(task)
+
+        def work(device: Any) -> None:
+            with jax.enable_x64(x64):  # the caller may have set it for its own thread only
+                while (task := pending.get()) and not abandoned:
+                    task(device)
+
+        futures = [threads().submit(work, device) for device in lanes]
+        try:
+            while futures:
+                done, left = wait(futures, timeout=0.1, return_when="FIRST_EXCEPTION")
+                for future in done:
+                    future.result()
+                futures = list(left)
+                waiting()
+        finally:
+            abandoned.append(True)
+        return None
+
+
+@functools.cache
+def threads() -> ThreadPoolExecutor:
+    """XLA spreads one small program over cores badly, and one host thread a core very well."""
+    return ThreadPoolExecutor(max(cpu_cores(), jax.local_device_count()), thread_name_prefix="gdjax")
+
+
+@functools.cache
+def cpu_cores() -> int:
+    """The cores that this process may use, after affinity and a container's quota."""
+    import joblib
+
+    return int(joblib.cpu_count())
+
+
+@functools.cache
+def _hardware(devices: tuple[Any, ...]) -> Hardware:
+    if devices[0].platform == "cpu":
+        return Hardware("cpu", max(cpu_cores(), len(devices)), 0)
+    memory = (devices[0].memory_stats() or {}).get("bytes_limit", DEFAULT_DEVICE_BYTES)
+    return Hardware(devices[0].platform, len(devices), memory)

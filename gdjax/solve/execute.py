@@ -1,0 +1,58 @@
+"""Hands jobs to the engine, and returns what became of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from gdjax.data.arrays import first_nonfinite
+from gdjax.engine.checkpoint import Store
+from gdjax.engine.fleet import Fleet
+from gdjax.engine.harvest import harvest
+from gdjax.engine.job import Job
+from gdjax.engine.scheduler import Rung, Scheduler
+from gdjax.engine.team import Team
+from gdjax.run.result import Remarks, Result
+from gdjax.run.status import Status
+from gdjax.run.stopping import GradNorm, LossBelow
+from gdjax.solve.call import Execution
+
+T = TypeVar("T")
+
+
+class Executed(NamedTuple):
+    results: list[Result]  # one for each fleet
+    interrupted: bool
+
+    def deliver(self, answer: T) -> T:
+        """`answer`, unless Ctrl-C was pressed: then it goes with the exception."""
+        if not self.interrupted:
+            return answer
+        error: Any = KeyboardInterrupt("The work so far is in this exception's .partial.")
+        error.partial = answer
+        raise error
+
+
+def execute(fleets: Sequence[Fleet], execution: Execution, rungs: Sequence[Rung] = (), pruning: Any = None) -> Executed:
+    team = Team(alone=sum(fleet.job.runs for fleet in fleets) == 1)
+    scheduler = Scheduler(fleets, team, execution.started, execution.progress)
+    scheduler.run(rungs, execution.checkpoint and Store(execution.checkpoint, fleets, team, pruning))
+    results = [harvest(fleet, halt) for fleet, halt in zip(fleets, scheduler.halts)]
+    results = [result.replace(remarks=_remarks(fleet.job, result)) for fleet, result in zip(fleets, results)]
+    return Executed(results, scheduler.interrupted)
+
+
+def _remarks(job: Job, result: Result) -> Remarks:
+    problem, limits, note = job.problem, {}, None
+    for criterion in problem.stop:
+        if isinstance(criterion, GradNorm) and isinstance(criterion.tol, float):
+            limits["grad_norm"] = f"(tolerance {criterion.tol:g})"
+        if isinstance(criterion, LossBelow) and isinstance(criterion.value, float):
+            limits["loss"] = f"(target {criterion.value:g})"
+    if np.any(result.status == Status.NONFINITE):
+        note = first_nonfinite(problem.data, "data") or first_nonfinite(problem.loss.args, "args")
+    if not note and result.val_loss is not None and not np.isfinite(result.val_loss).all():
+        note = first_nonfinite(problem.val_data, "val_data")
+    return Remarks(limits=limits, note=note or "")

@@ -1,0 +1,144 @@
+"""Turns a call without axes into a job for the engine, or says what is wrong with it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax.data.arrays import as_arrays, count_rows
+from gdjax.data.chunks import chunk_sizes, even_chunk
+from gdjax.engine.job import Job
+from gdjax.pytree import PyTree, one_run, real_dtype
+from gdjax.rules.base import Rule, State
+from gdjax.rules.selection import is_function
+from gdjax.rules.skeleton import Skeleton
+from gdjax.run.objective import Loss
+from gdjax.run.problem import Form, Origin, Problem, Streams
+from gdjax.run.tracing import shapes_of
+from gdjax.solve import functions, settings
+from gdjax.solve.call import Call
+from gdjax.solve.functions import Args, Dynamic, Signature, batch_like
+from gdjax.solve.loss_checks import check_reduction, warn_of_broadcast
+
+PASS_ROWS, PASS_ENTRIES = 2048, 2**19  # in one chunk of a minibatch run's pass over all its data
+
+
+def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job:
+    if not callable(call.loss):
+        raise TypeError(f"The first argument must be the loss, a function, but is {call.loss!r:.80}.")
+    data, val_data, rows = _data_of(call)
+    sampler = settings.sampler_of(call, rows)
+    noisy = sampler is not None or bool(call.has_key)
+    rule = settings.rule_of(call, noisy)
+    stop, seconds = settings.criteria_of(call, noisy)
+    metrics, signs = settings.metrics_of(call)
+    keep, record_every = settings.kept_metric(call, signs), settings.optional_count(call, "record_every", 0)
+    shuffles = sampler is not None and sampler.sampling != "ordered"
+    uses = {"A start function": is_function(call.start), "The batch order": shuffles, "has_key=True": call.has_key}
+    streams = settings.streams_of(call, uses)
+    origin, signature = _origin_of(call, streams, rule, dynamic)
+    budget = settings.budget_of(call, sampler, rule)
+
+    chunk = settings.optional_count(call, "chunk_size")
+    splits = sampler is not None and not call.has_aux  # aux may not be a mean or a sum, so it is not split unasked
+    limit = sampler.batch_size if sampler and splits else None
+    pass_chunk, val_chunk = (chunk or _pass_chunk(part, limit) for part in (data, val_data))
+    stepped = _batches(data, [sampler.batch_size, sampler.short_size] if sampler else [rows], chunk)
+    passed = _batches(data, [rows], pass_chunk)
+    validated = [] if val_data is None else _batches(val_data, [count_rows(val_data, "val_data")], val_chunk)
+
+    loss = _loss_of(call, signature, stepped + passed + ([] if call.eval_args else validated))
+    if sampler or len(passed) > 1 or (chunk and rows and chunk < rows):
+        check_reduction(functions.scalar_loss(call.loss, call.has_aux), signature, loss, origin, data)
+    reported = None
+    if call.eval_args:
+        signature = dataclasses.replace(signature, args=Args({**(call.args or {}), **call.eval_args}, dynamic))
+        reported = _loss_of(call, signature, passed + validated)
+    held_out = shapes_of(data if val_data is None else val_data)
+    recorded = ("loss", "grad_norm", *list(signs)[1:], *["params"] * bool(call.record_params))
+    form = Form(
+        skeleton=signature.skeleton,
+        dtype=real_dtype((signature.x, [traced.shapes[0] for traced in loss.traces.values()])),
+        sampler=sampler,
+        chunk=chunk,
+        pass_chunk=pass_chunk,
+        val_chunk=val_chunk,
+        has_key=bool(call.has_key),
+        has_aux=bool(call.has_aux),
+        signs=tuple(signs.items()),
+        needs=settings.needs_of(stop, keep, signs),
+        check_every=settings.check_interval(call, sampler, rule) if stop or keep else 1,
+        keep=keep,
+        recorded=() if record_every == 0 else recorded,
+    )
+    traced = {name: functions.trace_metric(name, metric, signature, held_out) for name, metric in metrics.items()}
+    offset = np.int32(0) if call.state is None else call.state.count
+    problem = Problem(form, loss, reported, traced, rule, stop, data, val_data, streams, offset)
+    return Job(problem, origin, choices, budget, record_every, seconds)
+
+
+def _data_of(call: Call) -> tuple[PyTree, PyTree, int | None]:
+    if call.data is None:
+        return None, None, None
+    data = as_arrays(call.data, "data")
+    rows = count_rows(data, "data")
+    if call.val_data is None:
+        return data, None, rows
+    val_data = as_arrays(call.val_data, "val_data")
+    count_rows(val_data, "val_data")
+    leaves, treedef = jax.tree.leaves(val_data), jax.tree.structure(data)
+    if jax.tree.structure(val_data) != treedef and not (isinstance(data, tuple | list) and len(leaves) == len(data)):
+        raise ValueError(f"val_data must be arranged like data, {treedef}, but is {jax.tree.structure(val_data)}.")
+    return data, treedef.unflatten(leaves), rows
+
+
+def _origin_of(call: Call, streams: Streams | None, rule: Rule, dynamic: Dynamic) -> tuple[Origin, Signature]:
+    for name in ("args", "eval_args"):
+        if not isinstance(getattr(call, name), Mapping | None):
+            raise TypeError(f"{name} must be a dict of keyword arguments, but is {getattr(call, name)!r:.80}.")
+    if call.record_params and call.record_every == 0:
+        raise ValueError("record_params=True needs a history, and record_every=0 keeps none.")
+    key = streams and jax.eval_shape(lambda: jax.random.key(0, impl=streams.impl))
+    if is_function(call.start):
+        draw, skeleton = functions.trace_start(call.start, key)
+        origin, (x, riders) = Origin(None, draw, call.state), draw.shapes
+    else:
+        skeleton = Skeleton.of(one_run(call.start))
+        origin = Origin(functions.split_start(skeleton, call.start), None, call.state)
+        x, riders = shapes_of(origin.arrays)
+    if call.state is not None:
+        _check_state(call.state, rule, x)
+    return origin, Signature(skeleton, x, riders, Args(call.args or {}, dynamic), key if call.has_key else None)
+
+
+def _check_state(state: Any, rule: Rule, x: PyTree) -> None:
+    if not isinstance(state, State):
+        raise TypeError(f"state must be a result's .state, or come from rule.init, but is {state!r:.80}.")
+    wanted = jax.eval_shape(lambda rule, x: rule.start(x), one_run(rule), x)
+    if jax.tree.map(np.shape, wanted) != jax.tree.map(np.shape, state.memory):
+        raise ValueError("state was made by another kind of rule, or for parameters of other shapes.")
+
+
+def _pass_chunk(data: PyTree, batch_size: int | None) -> int | None:
+    if data is None or batch_size is None:
+        return None
+    leaves = jax.tree.leaves(one_run(data))
+    entries = max(1, sum(math.prod(leaf.shape[1:]) for leaf in leaves))
+    return even_chunk(len(leaves[0]), max(batch_size, min(PASS_ROWS, PASS_ENTRIES // entries)))
+
+
+def _batches(data: PyTree, sizes: list[Any], chunk: int | None) -> list[PyTree]:
+    if data is None:
+        return [None]
+    return [batch_like(data, rows) for size in sizes if size for rows in chunk_sizes(size, chunk)]
+
+
+def _loss_of(call: Call, signature: Signature, batches: list[PyTree]) -> Loss:
+    traces = functions.trace_loss(functions.scalar_loss(call.loss, call.has_aux), signature, batches)
+    warn_of_broadcast(traces, len(jax.tree.leaves(signature.x)))
+    return Loss(traces, signature.args.arrays, settings.one_of("reduction", call.reduction, ("mean", "sum")))

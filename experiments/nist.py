@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from jax.numpy import arctan, cos, exp, pi, polyval, sin
 import gdjax as gd
 
 DIGITS, TARGET, STEPS = 4, 52, 20_000
+STATIONARY = 1e-5  # the largest relative gradient at which a missed fit may be called converged
 
 
 def saturation(b: Array, x: Array) -> Array:
@@ -100,3 +102,51 @@ def digits(found: Any, certified: np.ndarray) -> float:
     """How many digits the worst parameter has right, out of the 11 that NIST certifies."""
     error = np.max(abs(np.asarray(found) / certified - 1))
     return float(-np.log10(np.clip(np.nan_to_num(error, nan=1), 1e-11, 1)))
+
+
+def relative_gradient(problem: Regression, found: Array) -> float:
+    """The largest ratio of a relative change of the loss to that of a parameter, apart from what the solver says."""
+    value, grad = jax.value_and_grad(problem.loss)(found)
+    return float(np.max(abs(grad * found)) / value)
+
+
+def fit_all(folder: Path, title: str, **options: Any) -> tuple[int, int]:
+    """Prints each fit. Returns how many found the digits, and how many claimed a stationary point falsely."""
+    print(f"{title}\n{'problem':10}start  digits  steps  status")
+    found, false, steps, statuses = 0, 0, [], Counter[str]()
+    for name in MODELS:
+        problem = read(folder, name)
+        for number, start in enumerate(problem.starts, 1):
+            result = gd.minimize(problem.loss, start, steps=STEPS, **options)
+            right, status, note = digits(result.params, problem.certified), gd.Status(int(result.status)), ""
+            if right >= DIGITS:
+                found += 1
+            else:
+                slope = relative_gradient(problem, result.params)
+                false += status == gd.Status.CONVERGED and not slope <= STATIONARY
+                note = f"  missed, with a relative gradient of {slope:.1e}"
+            steps.append(int(result.steps))
+            statuses[status.words] += 1
+            print(f"{name:10}{number:5}{right:8.1f}{steps[-1]:7}  {status.words}{note}", flush=True)
+    print(
+        f"{title}: {found} of {len(steps)} fits have {DIGITS} digits, in a median of {np.median(steps):.0f} steps; "
+        + ", ".join(f"{count} {words}" for words, count in statuses.most_common())
+        + f"; {false} converged away from a stationary point\n"
+    )
+    return found, false
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    if missing := [f"{name}.dat" for name in MODELS if not (folder / f"{name}.dat").is_file()]:
+        parser.error(f"{folder} lacks {len(missing)} of NIST's {len(MODELS)} files, such as {missing[0]}.")
+    jax.config.update("jax_enable_x64", True)
+    found, false = fit_all(folder, "GradNorm(1e-13)", stop=gd.GradNorm(1e-13))
+    _, false_by_default = fit_all(folder, "The default stop")
+    return int(found < TARGET or false + false_by_default > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

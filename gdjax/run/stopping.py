@@ -6,11 +6,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax.pytree import PyTree, Record, Scalar, nonnegative, number, static
+from gdjax.pytree import PyTree, Record, Scalar, nonnegative, number, static, tree_max
 from gdjax.run.status import Status
 
 DEFAULT_METRIC = "default"  # val_loss where there is one, and else loss
@@ -118,7 +119,7 @@ class Stationary(Criterion):
 
     No one yardstick can be trusted. The number 1 suits only a loss of that scale, the loss may hold a constant, and
     the steepest gradient so far is huge after a bad start. So a run that still improves must be flat by all three,
-    to eps**0.7. One that has stopped improving may pass by two, to about sqrt(eps).
+    to about eps**0.7. One that has stopped improving may pass by two, to about sqrt(eps).
     """
 
     status = Status.CONVERGED
@@ -133,20 +134,23 @@ class Stationary(Criterion):
         first_loss, steepest = jnp.where(jnp.isnan(first_loss), loss, first_loss), jnp.maximum(steepest, steepness)
         # Momentum and Adam jitter at a minimum for ever, and so are never stuck.
         waited = jnp.where((steepness < flattest) | (loss < lowest), 0, waited + 1)
-        settled = reading.stuck | (waited >= 64 + jnp.asarray(reading.step).astype(waited.dtype) / 4)
+        settled = reading.stuck | (waited >= 64 + jnp.asarray(reading.step).astype(waited.dtype) / 16)
 
-        def flat_for_loss(tol: float) -> Array:
+        def flat_for_loss(tol: Scalar) -> Array:
             """A move of 1 would change the loss by this share at most, or a move of `tol` would bring it to 0."""
             return (steepness <= tol * abs(loss)) | ((loss > 0) & (loss <= tol * steepness))
 
         fine, coarse = sorted((reading.eps, float(jnp.finfo(jnp.float32).eps)))
         loose, unit = reading.eps**0.5, jnp.minimum(steepest, 1)
-        early = (steepness <= fine**0.7 * unit) & flat_for_loss(loose)
+        early = (steepness <= fine**0.7 * unit) & flat_for_loss(reading.eps**0.6)
         # A large loss sets the scale only as far as the run has seen it fall.
         seen = jnp.maximum(loose, coarse**0.5 * jnp.minimum(steepest, first_loss - loss))
-        late = (steepness <= loose * unit) | ((steepness <= seen) & flat_for_loss(coarse**0.7))
+        share = jnp.where(reading.stuck, coarse**0.7, reading.eps**0.7)  # a hard fit loses half of float64's digits
+        late = (steepness <= loose * unit) | ((steepness <= seen) & flat_for_loss(share))
         memory = first_loss, steepest, jnp.minimum(flattest, steepness), jnp.minimum(lowest, loss), waited
-        return early | (settled & late), memory
+        # Far enough out the gradient of a loss such as -log(x) underflows to 0.
+        extent = tree_max(jax.tree.map(abs, reading.params))
+        return (early | (settled & late)) & (extent < float(jnp.finfo(extent.dtype).max) ** 0.5), memory
 
 
 def _at_most(value: Array, limit: Scalar) -> Array:

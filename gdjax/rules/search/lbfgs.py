@@ -60,7 +60,7 @@ class LBFGS(Backtracking):
         seen = probe.y if box is None else jnp.where(probe.s == 0, 0, probe.y)  # a held parameter shows no curvature
         diagonal, square = updated_diagonal(model.diagonal, probe.s, seen, probe.bend)
         curved = accepted & ~restart & (probe.bend > in_range(1e-6 * abs(probe.slope))) & jnp.isfinite(square)
-        # A restart trusts the sizes that the parameters have come to, as one far below 1 may be what stalled the search.
+        # A restart trusts the sizes that parameters have come to, as one far below 1 may be what stalled the search.
         scale = jnp.where(probe.first | (point == 0), size(point), abs(point))
         gradient_step = in_range(scale * ratio(FIRST_MOVE * scale, peak(scale * grad), 1))
         model = model.remember(curved, probe.s, probe.y, probe.bend, diagonal).forget(restart, gradient_step)

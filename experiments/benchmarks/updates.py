@@ -22,7 +22,7 @@ import optax
 
 import gdjax as gd
 
-LR, ROUNDS, ROUND_SECONDS, NOISE = 1e-3, 15, 0.01, 1.05
+LR, ROUNDS, ROUND_SECONDS, NOISE = 1e-3, 40, 0.005, 1.05
 RULES = {
     "GradientDescent": (gd.GradientDescent(LR), optax.sgd(LR)),
     "Momentum": (gd.Momentum(LR), optax.sgd(LR, 0.9)),

@@ -133,7 +133,7 @@ class NAdam(Adam):
         return x - super().stride(now, t) * ahead(self.b1, now.mean, g, t), now
 
     def stride(self, now: Moments, t: Array) -> Array:
-        return super().stride(now, t) * ahead(self.b1, 1 / unbiasing(self.b1, t), 1, t)
+        return super().stride(now, t) * ahead(self.b1, bias(self.b1, t), 1, t)
 
 
 class AMSGrad(_AdamFamily):
@@ -189,8 +189,12 @@ def ahead(decay: Array, mean: Array, g: Scalar, t: Array) -> Array:
 
 
 def unbiasing(decay: Array, t: Array) -> Array:
-    """1 / (1 - decay**t), by functions that XLA vectorizes and that lose no digits for a decay near 1."""
-    return -1 / jnp.expm1(t * jnp.log(jnp.maximum(decay, 1e-30)))
+    return 1 / bias(decay, t)
+
+
+def bias(decay: Array, t: Array) -> Array:
+    """1 - decay**t, by functions that XLA vectorizes and that lose no digits for a decay near 1."""
+    return -jnp.expm1(t * jnp.log(jnp.maximum(decay, 1e-30)))
 
 
 def root(v: Array) -> Array:

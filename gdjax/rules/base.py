@@ -75,7 +75,7 @@ class Rule(Record):
         count = jnp.zeros((), jnp.int32) if state.count is None else jnp.asarray(state.count)
         value = None if value is None else jnp.asarray(value).astype(real_dtype(x))
         x, memory = in_place(self._stepped, (x, state.memory), x, state.memory, g, Tick(count, value))
-        following = None if state.count is None else jnp.minimum(count, np.iinfo(np.int32).max - 1) + 1
+        following = None if state.count is None else counted(count)
         return skeleton.join(x, skeleton.riders(params)), State(following, memory, skeleton.residual(x))
 
     def solution(self, params: PyTree, state: State) -> PyTree:
@@ -152,6 +152,11 @@ class Rule(Record):
         if not strays:
             return moved
         return tree_where((tick.count == 0) & jnp.stack(strays).any(), (inside, self.start(inside)), moved)
+
+
+def counted(count: Array) -> Array:
+    """`count + 1`, short of overflow: the number of the step that is being made."""
+    return jnp.minimum(count, np.iinfo(np.int32).max - 1) + 1
 
 
 def uphill(grad: PyTree) -> PyTree:

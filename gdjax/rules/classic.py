@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.pytree import Scalar, fraction
-from gdjax.rules.adaptive import unbiasing
+from gdjax.rules.adaptive import bias
 from gdjax.rules.elementwise import ElementwiseRule
 from gdjax.rules.schedule import Rate, rate
 
@@ -54,7 +54,7 @@ class Momentum(ElementwiseRule):
         return x - self.lr * m, m
 
     def stride(self, memory: Any, t: Array) -> Array:
-        return self.lr / ((1 - self.beta) * unbiasing(self.beta, t))  # lr * (1 + beta + ... + beta^(t - 1))
+        return self.lr * bias(self.beta, t) / (1 - self.beta)  # lr * (1 + beta + ... + beta^(t - 1))
 
 
 class Nesterov(Momentum):

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax.pytree import REQUIRED, Deferred, PyTree, Scalar, number, real_dtype, static
+from gdjax.pytree import REQUIRED, Column, Deferred, PyTree, Scalar, number, one_run, real_dtype, static
 from gdjax.rules.blocks import axis_field, blockwise, kept, length, row_total, share, times
+from gdjax.rules.selection import closest
 from gdjax.rules.term import Constraint, Form, is_scalar, numbers
 
 
@@ -41,10 +42,11 @@ class Box(Constraint):
         super().__post_init__()
         for (below, lo), (above, hi) in itertools.product(_known(self.lo), _known(self.hi)):
             # A number bounds everything beneath its place in the tree; an array only what is at that very place.
-            covers = (above[: len(below)] == below and not lo.ndim) or (below[: len(above)] == above and not hi.ndim)
-            alike = below == above and lo.shape == hi.shape
-            if (covers or alike) and np.any(lo > hi):
-                raise ValueError(f"Box's lo must not exceed hi, but lo is {lo} where hi is {hi}.")
+            low, high = np.shape(one_run(lo)), np.shape(one_run(hi))
+            covers = (above[: len(below)] == below and not low) or (below[: len(above)] == above and not high)
+            pair = closest(lo, hi) if covers or (below, low) == (above, high) else None
+            if pair and np.any(pair[0] > pair[1]):
+                raise ValueError(f"Box's lo must not exceed hi, but lo is {pair[0]} where hi is {pair[1]}.")
 
     @property
     def form(self) -> Form:
@@ -73,7 +75,7 @@ class Box(Constraint):
 
 def _known(bound: PyTree) -> list[tuple[Any, Any]]:
     pairs = jax.tree.leaves_with_path(bound, is_leaf=lambda node: isinstance(node, Deferred))
-    return [(path, leaf) for path, leaf in pairs if isinstance(leaf, np.ndarray | np.generic)]
+    return [(path, leaf) for path, leaf in pairs if isinstance(leaf, Column | np.ndarray | np.generic)]
 
 
 class Ball(Constraint):

@@ -12,6 +12,7 @@ from jax import Array
 
 from gdjax.pytree import Scalar, nonnegative, number, positive
 from gdjax.rules.schedule import Rate, Schedule, numbers_at, rate
+from gdjax.rules.selection import closest
 
 
 class Curve(Schedule):
@@ -56,10 +57,10 @@ class WarmupCosine(Curve):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.warmup, float) and isinstance(self.steps, float) and self.warmup >= self.steps:
+        if (pair := closest(self.warmup, self.steps)) and np.any(pair[0] >= pair[1]):
             raise ValueError(
-                f"WarmupCosine's warmup must be below steps, which counts it too, but warmup is {self.warmup:g} and "
-                f"steps is {self.steps:g}."
+                f"WarmupCosine's warmup must be below steps, which counts it too, but warmup is {pair[0]} and "
+                f"steps is {pair[1]}."
             )
 
     def formula(self, k: Array) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.pytree import PyTree, real_dtype
-from gdjax.rules.base import Tick
+from gdjax.rules.base import Tick, counted
 from gdjax.rules.plain import PlainRule
 from gdjax.rules.schedule import Schedule
 from gdjax.rules.term import Term
@@ -96,7 +96,7 @@ class ElementwiseRule(PlainRule):
 
     def _now(self, x: PyTree, count: Array) -> dict[Any, tuple[Self, Array]]:
         dtypes = dict.fromkeys(map(real_dtype, jax.tree.leaves(x)))
-        return {dtype: (self.at(count, dtype), count.astype(dtype) + 1) for dtype in dtypes}
+        return {dtype: (self.at(count, dtype), counted(count).astype(dtype)) for dtype in dtypes}
 
 
 def _gathered(x: PyTree, memories: list[Any]) -> PyTree:

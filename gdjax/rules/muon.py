@@ -8,7 +8,7 @@ from jax import Array
 
 from gdjax.pytree import PyTree, Scalar, as_count, fraction, positive, real_dtype, static
 from gdjax.rules.adaptive import NAdam, ahead
-from gdjax.rules.base import Tick
+from gdjax.rules.base import Tick, counted
 from gdjax.rules.blocks import length, times
 from gdjax.rules.plain import PlainRule
 from gdjax.rules.schedule import Rate, rate
@@ -42,7 +42,7 @@ class Muon(PlainRule):
 
     def advance(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:
         def move(x: Array, m: Array, g: Array) -> tuple[Array, Array]:
-            rule, t = self.at(tick.count, real_dtype(x)), tick.count.astype(real_dtype(x)) + 1
+            rule, t = self.at(tick.count, real_dtype(x)), counted(tick.count).astype(real_dtype(x))
             with jax.numpy_dtype_promotion("standard"):  # real numbers meet a matrix that may be complex
                 m = rule.beta * m + (1 - rule.beta) * g
                 direction = _orthogonal(ahead(rule.beta, m, g, t), rule.ns_steps, rule.eps)

@@ -166,7 +166,7 @@ def _schedule_free(state: PyTree, x: PyTree) -> Any:
     kind = optax.contrib.ScheduleFreeState
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
     found = [node for node in nodes if isinstance(node, kind)]
-    if any(jax.tree.structure(node.z) != jax.tree.structure(x) for node in found):
+    if any(len(jax.tree.leaves(node.z)) != len(jax.tree.leaves(x)) for node in found):
         raise ValueError("A schedule-free optimizer acts on only some of the parameters. Split them with gd.Grouped.")
     return found[0] if found else None
 
@@ -202,7 +202,11 @@ def _checker(key: str) -> Callable[[Any], Any]:
     name = f"from_optax's {key}"
     if key == "learning_rate":
         return functools.partial(as_rate, name)
-    return lambda value: as_number(name, value, lambda v: ~np.isnan(v), "a number")
+
+    def check(value: Any) -> Any:  # an Axis may hold an option among its numbers, as in momentum=None
+        return as_number(name, value, lambda v: ~np.isnan(v), "a number") if _kind(value) in "iuf" else value
+
+    return check
 
 
 def _build(factory: Any, options: Pinned, numbers: dict[str, Any]) -> optax.GradientTransformationExtraArgs:

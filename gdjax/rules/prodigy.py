@@ -20,8 +20,8 @@ from gdjax.pytree import (
     tree_sub,
     tree_sum,
 )
-from gdjax.rules.adaptive import root, unbiasing
-from gdjax.rules.base import Tick
+from gdjax.rules.adaptive import bias, root
+from gdjax.rules.base import Tick, counted
 from gdjax.rules.blocks import share
 from gdjax.rules.elementwise import as_real, like
 from gdjax.rules.plain import PlainRule
@@ -66,9 +66,9 @@ class Prodigy(PlainRule):
         return Estimate(jax.tree.map(jnp.copy, x), mean, square, drift, jnp.zeros((), dtype), first)
 
     def advance(self, x: PyTree, past: Estimate, g: PyTree, tick: Tick) -> tuple[PyTree, Estimate]:
-        rule, t, d = self.at(tick.count, real_dtype(x)), tick.count.astype(real_dtype(x)) + 1, past.distance
+        rule, t, d = self.at(tick.count, real_dtype(x)), counted(tick.count).astype(real_dtype(x)), past.distance
         point, g = jax.tree.map(as_real, (x, g))
-        lr = d * rule.lr * unbiasing(rule.b1, t) / jnp.sqrt(unbiasing(rule.b2, t))
+        lr = d * rule.lr * (jnp.sqrt(bias(rule.b2, t)) / bias(rule.b1, t))
 
         def decayed(decay: Array, old: PyTree, weight: Array, new: PyTree) -> PyTree:
             return tree_add_scaled(tree_scale(decay, old), weight, new)
@@ -78,7 +78,10 @@ class Prodigy(PlainRule):
         b3, weight = root(rule.b2), lr * d / rule.estim_lr0
         drift = decayed(b3, past.drift, weight, g)
         progress = b3 * past.progress + weight * tree_dot(g, tree_sub(past.origin, point))
-        d = jnp.maximum(d, rule.estim_lr_coef * share(progress, tree_sum(jax.tree.map(jnp.abs, drift))))
+        total = tree_sum(jax.tree.map(jnp.abs, drift))
+        # In float32 a step of 1e-6 is lost on a parameter of 100, and the estimate would wait for ever.
+        unmoved = (progress == 0) & (total > 0) & (t > 2) & (t < 40)
+        d = jnp.maximum(jnp.where(unmoved, 2 * d, d), rule.estim_lr_coef * share(progress, total))
 
         direction = jax.tree.map(lambda m, v: m / (root(v) + (d * rule.eps).astype(v.dtype)), mean, square)
         point = tree_add_scaled(point, -lr, tree_add_scaled(direction, rule.weight_decay, point))

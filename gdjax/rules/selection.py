@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.pytree import Deferred, PyTree
+from gdjax.pytree import Column, Deferred, PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +43,19 @@ def map_known(convert: Callable[[Any], Any], tree: PyTree) -> PyTree:
         tree,
         is_leaf=lambda node: isinstance(node, Deferred),
     )
+
+
+def closest(low: Any, high: Any) -> tuple[Any, Any] | None:
+    """Two numbers that must be in order, as they are in the run of a sweep that tests this hardest. None if unknown."""
+    if not all(isinstance(value, Column | np.ndarray | np.generic) for value in (low, high)):
+        return None
+    if not (isinstance(low, Column) and isinstance(high, Column) and low.dim == high.dim):
+        lowest = high.values.min(0) if isinstance(high, Column) else high
+        return low.values.max(0) if isinstance(low, Column) else low, lowest
+    if any(len(column.values) != len(column.index) for column in (low, high)):
+        return None  # the axis is split between programs, and its other entries are not here
+    pairs = zip(low.values[low.index], high.values[high.index])
+    return max(pairs, key=lambda pair: np.max(pair[0] - pair[1]))
 
 
 def pinned(name: str, tree: PyTree) -> Any:

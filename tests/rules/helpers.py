@@ -11,8 +11,11 @@ from jax.tree_util import Partial
 import gdjax as gd
 from gdjax.pytree import Deferred
 
-# These tests spend their time compiling, not running.
-quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+# These tests spend their time compiling, not running. JAX 0.10 still has older emitters, which take a third as long.
+QUICK = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICK["xla_cpu_use_fusion_emitters"] = False
+quick_jit = functools.partial(jax.jit, compiler_options=QUICK)
 
 
 def import_nnx():

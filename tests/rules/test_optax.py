@@ -75,7 +75,7 @@ PAIRS = {
     ),
     "Prodigy": (gd.Prodigy(0.2, weight_decay=0.01), optax.contrib.prodigy(0.2, weight_decay=0.01)),
     "WarmupCosine": (gd.Adam(COSINE[0]), optax.adam(wide(COSINE[1]))),
-    "optax's schedule": (gd.Adam(COSINE[1]), optax.adam(COSINE[1])),
+    "optax's schedule": (gd.Adam(wide(COSINE[1])), optax.adam(wide(COSINE[1]))),
     "ExponentialDecay": (
         gd.Adam(gd.ExponentialDecay(0.02, 0.5, 40)),
         optax.adam(wide(optax.exponential_decay(0.02, 40, 0.5))),
@@ -118,12 +118,14 @@ def test_numbers_are_leaves_and_sizes_and_flags_are_not():
     assert jax.tree.leaves(gd.from_optax(optax.contrib.prodigy, betas=(0.8, 0.9))) == [0.8, 0.9]
 
 
-@pytest.mark.filterwarnings("ignore:Specifying a key")
-@pytest.mark.parametrize(
-    "name",
+OTHERS = (
     "adabelief adadelta adafactor adamax adamaxw adan fromage lars nadamw noisy_sgd novograd optimistic_adam_v2 "
-    "optimistic_gradient_descent radam rprop sign_sgd sm3 yogi".split(),
+    "optimistic_gradient_descent radam rprop sign_sgd sm3 yogi"
 )
+
+
+@pytest.mark.filterwarnings("ignore:Specifying a key")
+@pytest.mark.parametrize("name", OTHERS.split())
 def test_every_number_of_optaxs_other_optimizers_can_be_traced(name):
     factory = getattr(optax, name)
     defaults = {key: p.default for key, p in inspect.signature(factory).parameters.items() if type(p.default) is float}
@@ -146,6 +148,11 @@ def test_an_optimizer_with_a_key(key):
     rule = gd.from_optax(optax.noisy_sgd, learning_rate=0.1, key=key)
     path = optax_path(optax.noisy_sgd(0.1, key=7), jnp.square, jnp.float32(1), 3)
     assert loop(rule, jnp.square, jnp.float32(1), 3)[0] == pytest.approx(float(path[-1]))
+
+
+def test_a_schedule_of_optaxs_is_a_rate_as_it_stands():
+    rule = gd.GradientDescent(optax.cosine_decay_schedule(1.0, 2))
+    assert loop(rule, jnp.negative, jnp.float32(0), 3)[0] == pytest.approx(1.5)
 
 
 def test_multi_steps_accumulates():

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import chex
 import jax
@@ -11,6 +12,7 @@ import optax
 from jax.sharding import AxisType, PartitionSpec
 
 import gdjax as gd
+from tests.rules.helpers import quick_jit
 
 SPECS = {"b": PartitionSpec("rows"), "w": PartitionSpec("rows", "columns"), "z": PartitionSpec(None, "columns")}
 LEAFWISE = [
@@ -33,10 +35,10 @@ def check(rule, kind):
         params, state = rule.update(params, state, params, 30.0)
         return params, state, rule.solution(params, state)
 
-    advance = jax.jit(advance, compiler_options={"xla_backend_optimization_level": 0})
+    advance = quick_jit(advance)
     params = jax.device_put(whole, shardings)
     moved, state, solution = advance(params, rule.init(params))
-    chex.assert_trees_all_close(jax.device_get(moved), advance(whole, jax.jit(rule.init)(whole))[0], rtol=1e-4)
+    chex.assert_trees_all_close(jax.device_get(moved), advance(whole, quick_jit(rule.init)(whole))[0], rtol=1e-4)
     for name, sharding in shardings.items():
         assert all(tree[name].sharding.is_equivalent_to(sharding, tree[name].ndim) for tree in (moved, solution)), rule
     if not rule.traits.searches:
@@ -45,8 +47,8 @@ def check(rule, kind):
 
 def test_parameters_and_state_keep_their_sharding():
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    command = [sys.executable, "-W", "error::DeprecationWarning", __file__]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-W", "error::DeprecationWarning", "-m", "tests.rules.test_sharding"]
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

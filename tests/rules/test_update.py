@@ -64,6 +64,11 @@ def test_steps_below_a_16_bit_parameters_spacing_add_up(dtype):
     assert float(loop(gd.Adam(1e-3), lambda x: x, dtype(1), 100)[0]) == pytest.approx(0.9, abs=2e-3)
 
 
+def test_prodigy_leaves_a_start_that_its_first_step_is_too_short_to_move():
+    ends = quick_jit(jax.vmap(lambda x: loop(gd.Prodigy(), q, x, 600)[0] / x))(np.float32([100, 1e4, 1e7]))
+    assert np.abs(ends).max() < 1e-3
+
+
 def test_a_complex_gradient_is_taken_as_jax_gives_it():
     assert once(gd.GradientDescent(0.25), 0j, jax.grad(lambda z: abs(z - (1 + 2j)) ** 2)(0j)) == pytest.approx(0.5 + 1j)
 

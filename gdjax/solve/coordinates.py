@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gdjax.engine.job import Job
+from gdjax.engine.job import Job, dims_of
+from gdjax.solve.axis import Axis
 from gdjax.solve.grid import Cell
 
 ABSENT = -1  # the code of a run that an axis does not apply to
@@ -23,6 +24,8 @@ class Coordinates(Mapping[str, np.ndarray]):
     dims: dict[str, str]
     objective: frozenset[str]  # the axes along which the loss is another function
     runs: int
+    numbered: frozenset[str]  # the axes whose labels only count their values: seeds, folds, starts
+    restarts: frozenset[str]  # the axes that choose the start
 
     @classmethod
     def of(cls, cells: Sequence[Cell], jobs: Sequence[Job]) -> Coordinates:
@@ -42,15 +45,22 @@ class Coordinates(Mapping[str, np.ndarray]):
                 ]
             )
         objective = frozenset().union(*(cell.objective for cell in cells))
-        return cls(labels, codes, dims, objective, sum(job.runs for job in jobs))
+        numbered = frozenset(name for cell in cells for name, axis in cell.axes.items() if _is_numbered(axis))
+        moved = {dim for job in jobs for dim in (["seed"] if job.origin.draw else dims_of(job.origin.arrays))}
+        restarts = frozenset(name for name, dim in dims.items() if dim in moved)
+        return cls(labels, codes, dims, objective, sum(job.runs for job in jobs), numbered, restarts)
 
     def __getitem__(self, name: str) -> np.ndarray:
+        self._require(name)
         labels, codes = self.labels[name], self.codes[name]
         if codes.min(initial=0) == ABSENT:
             numeric = labels.dtype.kind in "iuf"
             blank = np.array([np.nan], np.result_type(labels, np.float32)) if numeric else np.array([None])
             labels = np.concatenate([labels, blank])
         return labels[codes]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.labels
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.labels)
@@ -68,6 +78,31 @@ class Coordinates(Mapping[str, np.ndarray]):
 
     def take(self, runs: np.ndarray) -> Coordinates:
         return dataclasses.replace(self, codes={name: c[runs] for name, c in self.codes.items()}, runs=len(runs))
+
+    def levels(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct labels that these runs have on an axis, and each run's place among them, or ABSENT.
+
+        Numbers rise, and other labels keep their order. Nested axes of one name may share a label.
+        """
+        self._require(name)
+        labels, codes = self.labels[name], self.codes[name]
+        used = np.flatnonzero(np.bincount(codes + 1)[1:])
+        if labels.dtype == object:
+            seen: dict[Any, int] = {}
+            places = np.array([seen.setdefault(label, len(seen)) for label in labels[used]], int)
+            distinct = np.fromiter(seen, object, len(seen))
+        else:
+            distinct, places = np.unique(labels[used], return_inverse=True)
+        lookup = np.full(len(labels) + 1, ABSENT)
+        lookup[used] = places
+        return distinct, lookup[codes]
+
+    def is_quantity(self, name: str) -> bool:
+        """Whether an axis's labels are sizes, so that one can lie beyond another."""
+        return self.labels[name].dtype.kind in "iuf" and name not in self.numbered
+
+    def varying(self) -> list[str]:
+        return [name for name, codes in self.codes.items() if self.runs and np.ptp(codes)]
 
     def named(self, names: str | Iterable[str] | None) -> list[str]:
         """The axes that `names` mean, with those that move with them. "seed" may be missing."""
@@ -89,8 +124,7 @@ class Coordinates(Mapping[str, np.ndarray]):
 
     def matching(self, name: str, wanted: Any) -> np.ndarray:
         """Which runs have this label, or one of a list of labels. Floats match to one part in a million."""
-        if name not in self.labels:
-            raise KeyError(f"There is no axis {name!r}, only {', '.join(map(repr, self))}.")
+        self._require(name)
         labels, hits = self.labels[name], np.zeros(len(self.labels[name]) + 1, bool)
         for value in wanted if isinstance(wanted, list | range) or getattr(wanted, "ndim", 0) else [wanted]:
             if not (found := _equal(labels, value)).any():
@@ -98,6 +132,18 @@ class Coordinates(Mapping[str, np.ndarray]):
                 raise KeyError(f"The axis {name!r} has no value {value!r}. It has {known}.")
             hits[:-1] |= found
         return hits[self.codes[name]]
+
+    def _require(self, name: str) -> None:
+        if name not in self.labels:
+            raise KeyError(f"There is no axis {name!r}, only {', '.join(map(repr, self))}.")
+
+
+def _is_numbered(axis: Axis) -> bool:
+    if axis.name == "seed" or axis.labels.dtype.kind != "i" or axis.labels[0] != 0:
+        return axis.name == "seed"
+    if axis.entries is None:
+        return axis.stack is not axis.labels
+    return np.array_equal(axis.labels, np.arange(len(axis))) and not all(isinstance(e, int) for e in axis.entries)
 
 
 def plain(label: Any) -> Any:

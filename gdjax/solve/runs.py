@@ -2,146 +2,51 @@
 
 from __future__ import annotations
 
-import collections
-import dataclasses
-import functools
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-import jax
 import numpy as np
 
 from gdjax.pytree import PyTree
-from gdjax.run.result import Remarks, Result
-from gdjax.run.status import Status
-from gdjax.solve.coordinates import Coordinates
-from gdjax.solve.ranking import Standings, comparable_metric, costs_of, standings
-from gdjax.solve.recipe import Recipe
-from gdjax.solve.replay import Layout, replay
+from gdjax.run.result import Result
+from gdjax.solve.minima.finding import find_minima
+from gdjax.solve.minima.listing import Minima
+from gdjax.solve.replay import replay
+from gdjax.solve.summary import summary_html, summary_lines
+from gdjax.solve.table import Part, Table, one_result
+
+__all__ = ["Part", "Runs"]
 
 
-class Part(NamedTuple):
-    """Runs that shared a compiled program."""
-
-    result: Result  # whose arrays have one entry a run
-    layout: Layout
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Runs:
+class Runs(Table):
     """A flat table with one entry a run. `runs[i]` is a `Result`, and the other columns are NumPy arrays."""
 
-    coords: Coordinates
-    seconds: float  # that the sweep took
-    signs: dict[str, int]  # of each reported value: 1 if lower is better, -1 if higher, 0 if it cannot rank
-    _parts: Sequence[Part]
-    _index: np.ndarray  # of each run, among the runs of all parts in turn
-    _recipe: Recipe
+    def __repr__(self) -> str:
+        return "\n  ".join(summary_lines(self))
 
-    def __len__(self) -> int:
-        return len(self._index)
+    def _repr_html_(self) -> str:
+        return summary_html(self)
 
-    def __iter__(self) -> Iterator[Result]:
-        return map(self.__getitem__, range(len(self)))
+    def minima(
+        self, tol: float | None = None, invariant: Callable[[PyTree], PyTree] | None = None, **again: Any
+    ) -> Minima:
+        """The distinct minima that the runs settled in, best first. Saddles and unfinished runs are left out.
 
-    def __getitem__(self, index: Any) -> Any:
-        """One run's `Result`; or, for a slice, a mask or an array of indices, a smaller table."""
-        if isinstance(index, str):
-            return self.coords[index] if index in self.coords else self.metric(index)
-        if isinstance(index, slice) or np.ndim(index):
-            chosen = np.arange(len(self))[index if isinstance(index, slice) else np.asarray(index)]
-            return dataclasses.replace(self, coords=self.coords.take(chosen), _index=self._index[chosen])
-        part, row = self._locate(operator.index(index))
-        return _one(self._parts[part].result, row, self.coords.at(index))
+        Minima that have flat directions, as under a continuous symmetry, are told apart by their loss alone.
 
-    @functools.cached_property
-    def loss(self) -> np.ndarray:
-        return self._column(lambda result: result.loss)
+        >>> import gdjax as gd
+        >>> runs = gd.sweep(lambda x: (x * x - 1) ** 2 + x / 4, gd.Axis("start", [-1.5, -0.5, 1.25]))
+        >>> [(round(float(minimum.params), 2), minimum.count) for minimum in runs.minima()]
+        [(-1.03, 2), (0.97, 1)]
 
-    @functools.cached_property
-    def status(self) -> np.ndarray:
-        """Integers that compare with the members of `Status`."""
-        return self._column(lambda result: result.status)
-
-    @functools.cached_property
-    def steps(self) -> np.ndarray:
-        return self._column(lambda result: result.steps)
-
-    @functools.cached_property
-    def grad_norm(self) -> np.ndarray:
-        return self._column(lambda result: result.grad_norm)
-
-    @functools.cached_property
-    def val_loss(self) -> np.ndarray | None:
-        return self._column(lambda result: result.val_loss)
-
-    @functools.cached_property
-    def metrics(self) -> dict[str, np.ndarray]:
-        return self._column(lambda result: result.metrics)
-
-    @functools.cached_property
-    def params(self) -> PyTree:
-        """The parameters' tree, with a first axis of runs on each array."""
-        return self._column(lambda result: result.params)
-
-    @functools.cached_property
-    def aux(self) -> PyTree:
-        return self._column(lambda result: result.aux)
-
-    @functools.cached_property
-    def history(self) -> dict[str, PyTree]:
-        """Arrays with a line for each run. Slots that a run never reached hold NaN."""
-        slots = max(len(part.result.history.get("step", [[]])[0]) for part in self._parts)
-
-        def padded(array: np.ndarray) -> np.ndarray:
-            extra = [(0, 0), (0, slots - array.shape[1]), *[(0, 0)] * (array.ndim - 2)]
-            return array if array.shape[1] == slots else np.pad(array, extra, constant_values=np.nan)
-
-        return self._column(lambda result: jax.tree.map(padded, result.history))
-
-    @property
-    def plan(self) -> str:
-        """How the runs were laid out, a line for each compiled group."""
-
-        def line(part: Part) -> str:
-            first, *later = part.layout.plans
-            changes = "".join(f"; of {plan.width} after step {step:,}" for step, plan in later)
-            return f"{len(part.result.loss):,} runs on {first[1]}{changes}"
-
-        return "\n".join(map(line, self._parts))
-
-    def metric(self, name: str) -> np.ndarray:
-        """The column of "loss", "val_loss", "grad_norm", "steps", "status" or a metric."""
-        if name not in (*self.signs, "grad_norm", "steps", "status"):
-            raise KeyError(f"There is no metric {name!r}, only {', '.join(map(repr, self.signs))}.")
-        return self.metrics[name] if name in self.metrics else getattr(self, name)
-
-    def sel(self, **coords: Any) -> Runs:
-        """The runs with these labels. A list selects several, and floats match to one part in a million."""
-        masks = [self.coords.matching(name, wanted) for name, wanted in coords.items()]
-        return self[functools.reduce(operator.and_, masks, np.ones(len(self), bool))]
-
-    def best(self, metric: str | None = None) -> Result:
-        """The best single run, by `val_loss` if there is one and else `loss`. A failed or pruned run never wins."""
-        costs = np.where(self.status == Status.PRUNED, np.nan, self._costs(metric, []))
-        if np.isnan(costs).all():
-            raise self._no_winner()
-        return self[int(np.nanargmin(costs))]
-
-    def best_setting(self, metric: str | None = None, over: str | Sequence[str] = "seed") -> dict[str, Any]:
-        """The labels of the setting with the best mean over the axes `over`, among those that fail least often."""
-        table, averaged = self.standings(metric, over), self.coords.named(over)
-        if not len(table.order):
-            raise self._no_winner()
-        winner = self.coords.at(table.first_run[table.order[0]])
-        return {name: label for name, label in winner.items() if name not in averaged}
-
-    def standings(self, metric: str | None = None, over: str | Sequence[str] = "seed") -> Standings:
-        """Every setting's mean cost, and their order. A cost is the metric, negated if higher is better."""
-        averaged = self.coords.named(over)
-        groups = self.coords.groups(name for name in self.coords if name not in averaged)
-        return standings(self._costs(metric, averaged), self.status == Status.PRUNED, groups)
+        Args:
+            tol: Points are one minimum if every coordinate agrees to `tol * max(1, |x|)`, or to within what remains
+                of their descent. The default is 1e-3, or 1e-6 in float64.
+            invariant: A JAX function from the parameters to arrays that a symmetry leaves unchanged. Runs are
+                then compared by those, and by nothing else.
+            again: For a loaded table, its functions and data, as in `rerun`.
+        """
+        return find_minima(self, tol, invariant, again)
 
     def rerun(
         self, index: int, *, record_every: int | None = None, record_params: bool = False, **again: Any
@@ -152,70 +57,10 @@ class Runs:
         """
         original, (part, row) = self[index], self._locate(index)
         job = self._recipe.jobs(again)[part]
-        result = _one(replay(job, self._parts[part].layout, row, record_every, record_params), 0, original.coords)
+        result = one_result(replay(job, self._parts[part].layout, row, record_every, record_params), 0, original.coords)
         if np.asarray(result.loss).tobytes() != np.asarray(original.loss).tobytes() or result.steps != original.steps:
             raise RuntimeError(
                 f"Run {index} ended at loss {result.loss} after {result.steps:,} steps, and not at {original.loss} "
                 f"after {original.steps:,} as before. The loss, the data, a library's version or the hardware differs."
             )
         return result.replace(status=original.status)
-
-    def _costs(self, metric: str | None, over: Sequence[str]) -> np.ndarray:
-        if not len(self):
-            raise self._no_winner()
-        name = comparable_metric(metric, self.signs, self.coords, over)
-        return costs_of(self.metric(name), self.signs[name], self.status)
-
-    def _no_winner(self) -> ValueError:
-        counts = collections.Counter(self.status.tolist())
-        tally = ", ".join(f"{count:,} {Status(status).words}" for status, count in counts.items()) or "no runs"
-        notes = "".join(dict.fromkeys(f" {note}." for part in self._parts if (note := part.result.remarks.note)))
-        return ValueError(
-            f"No run can win: each failed, was pruned or has a metric that is not finite ({tally}).{notes}"
-        )
-
-    @functools.cached_property
-    def _starts(self) -> np.ndarray:
-        return np.cumsum([0, *(len(part.result.loss) for part in self._parts)])
-
-    def _locate(self, index: int) -> tuple[int, int]:
-        part = int(np.searchsorted(self._starts, self._index[index], "right")) - 1
-        return part, int(self._index[index] - self._starts[part])
-
-    def _column(self, get: Callable[[Result], PyTree]) -> PyTree:
-        if len(self._parts) == 1:
-            return _rows(get(self._parts[0].result), self._index)
-        parts = np.searchsorted(self._starts, self._index, "right") - 1
-        rows, places = self._index - self._starts[parts], np.argsort(np.argsort(parts, kind="stable"))
-        trees = [_rows(get(self._parts[part].result), rows[parts == part]) for part in np.unique(parts) if len(self)]
-        try:
-            return _rows(jax.tree.map(_joined, *trees or [get(self._parts[0].result)]), places)
-        except ValueError:
-            raise ValueError("These runs differ in shape, so they form no column. Use sel first, or runs[i].") from None
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray | jax.Array)
-
-
-def _rows(tree: PyTree, index: Any) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[index] if _is_array(leaf) else leaf, tree)
-
-
-def _joined(*leaves: Any) -> Any:
-    join = np.concatenate if isinstance(leaves[0], np.ndarray) else jax.numpy.concatenate
-    return join(leaves) if _is_array(leaves[0]) else leaves[0]
-
-
-def _one(columns: Result, row: int, coords: dict[str, Any]) -> Result:
-    result = _rows(columns, row)
-    status, remarks = Status(int(result.status)), columns.remarks
-    failed = status == Status.NONFINITE or (result.val_loss is not None and not np.isfinite(result.val_loss))
-    return result.replace(
-        params=jax.tree.map(
-            lambda leaf: jax.numpy.array(leaf) if isinstance(leaf, np.ndarray | np.number) else leaf, result.params
-        ),
-        status=status,
-        steps=int(result.steps),
-        remarks=Remarks(coords, remarks.limits, remarks.note if failed else ""),
-    )

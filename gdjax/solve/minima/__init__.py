@@ -1,0 +1,1 @@
+"""Groups finished runs into distinct minima."""

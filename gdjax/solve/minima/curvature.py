@@ -1,0 +1,169 @@
+"""Tells from the Hessian whether a point is a minimum, and how far it is from the stationary point beside it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gdjax.engine.blueprint import GRADIENT_PASSES
+from gdjax.engine.job import Job
+from gdjax.pytree import Column, PyTree, tree_bytes, tree_sub
+from gdjax.rules import GradientDescent, Tick
+from gdjax.rules.search.flat import flatten, unflatten
+from gdjax.rules.selection import filled
+from gdjax.run.problem import Problem
+from gdjax.run.tracing import equations
+from gdjax.solve.implicit import _plain
+
+DENSE_SIZE = 256  # parameters, up to which the whole Hessian is formed
+KRYLOV_SIZE = 96  # directions that stand for a larger one
+BATCH_BYTES, BATCH_SIZES = 2**26, (4096, 32, 4, 1)  # few sizes, since each one compiles
+Product = Callable[[Array], Array]
+
+
+class Verdict(NamedTuple):
+    """One entry for each point."""
+
+    saddle: Any  # some direction curves down; also true if the curvature is not finite
+    flat: Any  # some direction has no curvature
+    step: Any  # the Newton step's largest entry, relative to max(1, |x|)
+    gain: Any  # by which that step would lower the loss
+    polished: PyTree  # the trainable parameters after it
+    resolution: Any  # the change in the loss that rounding the parameters can make
+
+
+def examine(job: Job, rows: np.ndarray, x: PyTree, riders: list[Any]) -> Verdict:
+    """Judges the points `x`, each under the loss, data and constraints of its row of `job`."""
+    problem = job.problem
+    problem = problem.replace(rule=_plain(problem.rule, np.float32(1)), stop=(), metrics={}, val_data=None)
+    columns = [leaf for leaf in jax.tree.leaves(problem) if isinstance(leaf, Column)]
+    leaves, treedef = jax.tree.flatten(problem)
+    shared = jax.device_put([None if isinstance(leaf, Column) else leaf for leaf in leaves])
+    size = _batch_size(problem, columns, x, len(rows))
+
+    def batch(first: int) -> Verdict:
+        at = np.minimum(np.arange(first, first + size), len(rows) - 1)
+        own = [column.values[column.index[job.places[column.dim][rows[at]]]] for column in columns]
+        return jax.device_get(_judge_all(treedef, shared, own, *jax.tree.map(lambda a: a[at], (x, riders))))
+
+    with jax.default_matmul_precision("highest"):
+        batches = list(map(batch, range(0, len(rows), size)))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *batches)
+
+
+def _batch_size(problem: Problem, columns: list[Column], x: PyTree, points: int) -> int:
+    jaxprs = [traced.code.jaxpr for traced in problem.loss.traces.values()]
+    scratch = max(sum(getattr(v.aval, "size", 1) for eqn in equations(j) for v in eqn.outvars) for j in jaxprs)
+    entries = sum(leaf[0].size for leaf in jax.tree.leaves(x))
+    floats = GRADIENT_PASSES * scratch * (entries if entries <= DENSE_SIZE else 1) + 4 * KRYLOV_SIZE * entries
+    each = 4 * floats + tree_bytes([column.values[0] for column in columns])
+    return next(size for size in BATCH_SIZES if size == 1 or (size * each <= BATCH_BYTES and size <= 32 * points))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _judge_all(treedef: Any, shared: list[Any], own: list[Array], x: PyTree, riders: list[Array]) -> Verdict:
+    def one(own: list[Array], x: PyTree, riders: list[Array]) -> Verdict:
+        mine = iter(own)
+        return _judge(treedef.unflatten(next(mine) if leaf is None else leaf for leaf in shared), x, riders)
+
+    return jax.vmap(one)(own, x, riders)
+
+
+def _judge(problem: Problem, x: PyTree, riders: list[Array]) -> Verdict:
+    moving, eps = problem.rule.moving(x), problem.form.skeleton.eps
+
+    def whole(vector: Array) -> PyTree:
+        return filled(unflatten(vector, moving), x)
+
+    def newton(vector: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
+        slope, product = _linearized(problem, riders, whole, vector)
+        values, directions = _spectrum(product, slope)
+        noise = jnp.maximum(min(100 * eps, 0.02) * abs(values).max(), jnp.finfo(values.dtype).tiny)
+        along = directions @ slope
+        lengths = along / jnp.maximum(abs(values), noise)
+        step = abs(lengths @ directions) / jnp.maximum(1, abs(vector))
+        moved = vector - jnp.where(abs(values) > noise, lengths, 0) @ directions
+        moved = flatten(problem.rule.moving(problem.rule.feasible(whole(moved))))
+        return moved, (moved, values, noise, step.max(), along @ lengths / 2)
+
+    points, values, noise, steps, gains = lax.scan(newton, flatten(moving), length=2)[1]
+    # Beside a curved valley its flat direction bends in proportion to the gradient. A Newton step takes that away.
+    trusted = (steps[0] < 0.1) & jnp.isfinite(values[1]).all()
+    bends = jnp.where(trusted, values[1], values[0])
+    doubt = noise[0] + abs(bends - values[0]) / 4
+    saddle, flat = ~(bends >= -doubt).all(), (abs(bends) <= doubt).any()
+    resolution = abs(values[0]).max() * (4 * eps * jnp.linalg.norm(flatten(moving))) ** 2
+    return Verdict(saddle, flat, steps[0], gains[0], whole(points[0]), resolution)
+
+
+def _linearized(
+    problem: Problem, riders: list[Array], whole: Callable[[Array], PyTree], vector: Array
+) -> tuple[Array, Product]:
+    """The gradient and the Hessian's product with a vector, over the parameters that are not frozen.
+
+    Under a constraint or penalty they are those of the forward-backward envelope, which is smooth, and has the same
+    minima and saddles: (I - lr H) times the proximal gradient, and times its derivative.
+    """
+    rule, form = problem.rule, problem.form
+    loss = (problem.reported_loss if form.has_key else None) or problem.loss
+
+    def gradient(x: PyTree) -> PyTree:
+        return loss.value_and_grad(x, problem.inputs(riders), problem.data, form.pass_chunk)[1]
+
+    slope, product = jax.linearize(lambda vector: flatten(rule.moving(gradient(whole(vector)))), vector)
+    if isinstance(rule, GradientDescent):
+        return slope, product
+    peak = lax.fori_loop(0, 8, lambda _, v: product(_unit(v)), _scattered(0, vector))
+    bend = jnp.maximum(jnp.linalg.norm(peak), abs(slope).max() / jnp.maximum(1, abs(vector).max()))
+    lr = 1 / jnp.where(bend > 0, 4 * bend, 1)
+    plain = _plain(rule, lr)
+
+    def speed(vector: Array) -> Array:
+        x = whole(vector)
+        moved, _ = plain.step(x, plain.start(x), gradient(x), Tick(jnp.zeros((), jnp.int32)))
+        return flatten(rule.moving(tree_sub(x, moved))) / lr
+
+    def weighed(vector: Array) -> Array:
+        return vector - lr * product(vector)
+
+    residual, derivative = jax.linearize(speed, vector)
+    return weighed(residual), lambda vector: weighed(derivative(vector))
+
+
+def _spectrum(product: Product, slope: Array) -> tuple[Array, Array]:
+    """Rising eigenvalues, and eigenvectors as rows. For a large Hessian, those within a Krylov space."""
+    if slope.size <= DENSE_SIZE:
+        values, vectors = jnp.linalg.eigh(jax.vmap(product)(jnp.eye(slope.size, dtype=slope.dtype)))
+        return values, vectors.T
+
+    # Two interleaved sequences: the gradient's gives the Newton step, and a scattered vector's finds the rest.
+    def extend(index: Array, spaces: tuple[Array, Array]) -> tuple[Array, Array]:
+        basis, images = spaces
+        fresh = jnp.where(index == 0, slope, images[index - 2])
+        fresh = _unit(fresh) + 16 * jnp.finfo(slope.dtype).eps * _unit(_scattered(index, slope))
+        for _ in range(2):
+            fresh = _unit(fresh - (basis @ fresh) @ basis)
+        return basis.at[index].set(fresh), images.at[index].set(product(fresh))
+
+    blank = jnp.zeros((KRYLOV_SIZE, slope.size), slope.dtype)
+    basis, images = lax.fori_loop(0, KRYLOV_SIZE, extend, (blank, blank))
+    values, vectors = jnp.linalg.eigh(basis @ images.T)
+    return values, vectors.T @ basis
+
+
+def _scattered(index: Any, like: Array) -> Array:
+    """A fixed vector with no pattern that a problem's symmetry could share."""
+    places = jnp.arange(1, like.size + 1, dtype=like.dtype)
+    return jnp.sin(places * (places % 97 + jnp.asarray(index).astype(like.dtype) + 2**0.5))
+
+
+def _unit(vector: Array) -> Array:
+    peak = abs(vector).max()
+    scaled = vector / jnp.where(peak > 0, peak, 1)
+    return scaled / jnp.maximum(jnp.linalg.norm(scaled), 1)

@@ -1,0 +1,1 @@
+"""Each classical claim about gradient descent, measured with gdjax's public API."""

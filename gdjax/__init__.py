@@ -4,6 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from gdjax import rules
+from gdjax.data.batches import Batches
+from gdjax.data.source import SourceError
+from gdjax.data.stream import Stream
 from gdjax.engine.checkpoint import Checkpoint
 from gdjax.pytree import fraction, nonnegative, number, positive, static
 from gdjax.rules import *  # noqa: F403
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Axis",
+    "Batches",
     "Checkpoint",
     "Criterion",
     "GradNorm",
@@ -33,9 +37,11 @@ __all__ = [
     "Reading",
     "Result",
     "Runs",
+    "SourceError",
     "Stationary",
     "Status",
     "StepSize",
+    "Stream",
     "SuccessiveHalving",
     "TimeLimit",
     "fraction",

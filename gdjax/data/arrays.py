@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.pytree import Column, PyTree, one_run
+from gdjax.pytree import Column, PyTree, is_key, one_run
 
 MAX_ROWS = 2**31 - 1
 WIDEN = "or enable 64-bit numbers with jax.config.update('jax_enable_x64', True)"
@@ -46,13 +46,15 @@ def count_rows(data: PyTree, name: str) -> int:
     return rows
 
 
-def first_nonfinite(data: PyTree, name: str) -> str | None:
+def first_nonfinite(data: PyTree, name: str, first_row: int = 0) -> str | None:
     """Names the first array that holds a NaN or an infinity, and its first such row."""
     for path, leaf in jax.tree.leaves_with_path(data):
-        bad = ~np.isfinite(np.asarray(leaf.values if isinstance(leaf, Column) else leaf))
+        values = leaf.values if isinstance(leaf, Column) else leaf
+        bad = ~np.isfinite(np.atleast_1d(0 if is_key(values) else values))
         if bad.any():
             where = np.unravel_index(bad.argmax(), bad.shape)
-            place = f"row {where[1]} of {leaf.dim} {where[0]}" if isinstance(leaf, Column) else f"row {where[0]}"
+            stacked = isinstance(leaf, Column) and bad.ndim > 1
+            place = f"row {where[1]} of {leaf.dim} {where[0]}" if stacked else f"row {first_row + where[0]}"
             return f"{name}{jax.tree_util.keystr(path)} has a NaN or an infinity, first in {place}"
     return None
 
@@ -72,7 +74,7 @@ def as_array(leaf: Any, name: str) -> Any:
         raise TypeError(_not_numbers(name, array.dtype))
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     if dtype.itemsize < array.dtype.itemsize and array.size:
-        _check_narrowing(array, dtype, name)
+        check_narrowing(array, dtype, name)
     return array.astype(dtype, copy=False)
 
 
@@ -102,7 +104,7 @@ def _from_pandas(table: Any, name: str) -> np.ndarray:
     return np.stack(columns, axis=1)
 
 
-def _check_narrowing(array: np.ndarray, dtype: np.dtype, name: str) -> None:
+def check_narrowing(array: np.ndarray, dtype: np.dtype, name: str) -> None:
     """Refuses a cast to 32 bits that would overflow, or merge values that the user tells apart."""
     if dtype.kind in "iu":
         if array.min() < np.iinfo(dtype).min or array.max() > np.iinfo(dtype).max:

@@ -42,8 +42,7 @@ def over_chunks(
 
     def part(first: Array | int, size: int) -> tuple[PyTree, PyTree]:
         totals, each = function(jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, first, size), data), first)
-        weight = size / rows if reduction == "mean" else 1
-        return jax.tree.map(lambda total: weight * _inexact(total), totals), each
+        return share_of(totals, size, rows, reduction), each
 
     def add(sums: PyTree, first: Array) -> tuple[PyTree, PyTree]:
         totals, each = part(first, chunk)
@@ -56,6 +55,11 @@ def over_chunks(
         totals, last = part(rows - rest, rest)
         return jax.tree.map(jnp.add, sums, totals), jax.tree.map(lambda *a: jnp.concatenate(a), each, last)
     return sums, each
+
+
+def share_of(totals: PyTree, size: int, rows: int, reduction: str) -> PyTree:
+    """What a chunk of `size` rows adds to the totals over all `rows`."""
+    return jax.tree.map(lambda total: (size / rows if reduction == "mean" else 1) * _inexact(total), totals)
 
 
 def _inexact(array: Array) -> Array:

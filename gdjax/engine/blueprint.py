@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax.data.chunks import rows_of
+from gdjax.data.source import Totals, whole
 from gdjax.engine.cost import Cost
 from gdjax.engine.job import Job
 from gdjax.pytree import Column, PyTree, Record, is_key, tree_bytes
@@ -68,6 +69,10 @@ class Blueprint:
         return self.treedef.unflatten(jax.ShapeDtypeStruct(*slot[:2]) for slot in self.slots)[0]
 
     @functools.cached_property
+    def data(self) -> PyTree:
+        return whole(self.problem.data)
+
+    @functools.cached_property
     def run(self) -> Any:
         return self.abstractly(begin)[1]
 
@@ -83,10 +88,10 @@ class Blueprint:
     def costs(self) -> tuple[Cost, Cost]:
         """Of a step when the runs of a tile share their batch, and when each has its own."""
         problem, form = self.problem, self.problem.form
-        rows = 1 if problem.data is None else form.sampler.batch_size if form.sampler else rows_of(problem.data)
+        rows = 1 if self.data is None else form.sampler.batch_size if form.sampler else rows_of(self.data)
         at_once = min(rows, form.chunk or rows)
-        jaxpr = problem.loss.traces[batch_name(problem.data, at_once)].code.jaxpr
-        first, count = len(jax.tree.leaves((self.run.x, self.run.riders))), len(jax.tree.leaves(problem.data))
+        jaxpr = problem.loss.traces[batch_name(self.data, at_once)].code.jaxpr
+        first, count = len(jax.tree.leaves((self.run.x, self.run.riders))), len(jax.tree.leaves(self.data))
         shared = [not first <= index < first + count for index in range(len(jaxpr.invars))]
         times = GRADIENT_PASSES * -(-rows // at_once)
         return Cost().add(jaxpr, shared, times), Cost().add(jaxpr, [True] * len(shared), times)
@@ -120,6 +125,8 @@ def rule_fingerprint(blueprint: Blueprint) -> Hashable:
 
     def every_hook(problem: Problem, origin: Origin) -> PyTree:
         run = begin(problem, origin)
+        if problem.streamed:
+            problem = problem.replace(data=problem.data.replace(totals=Totals((run.loss, run.grad), (run.loss, None))))
         run = judge(problem, move(problem, run, run.steps), run.loss, run.grad, run.steps)
         return review(problem, run, jnp.asarray(True)), solution(problem, run)
 

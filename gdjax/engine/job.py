@@ -9,6 +9,8 @@ import math
 import jax
 import numpy as np
 
+from gdjax.data.sampling import Sampler
+from gdjax.data.source import Order, Source
 from gdjax.pytree import Column, PyTree
 from gdjax.run.problem import Origin, Problem
 
@@ -23,6 +25,7 @@ class Job:
     budget: int
     record_every: int | None  # None leaves the spacing to the engine
     seconds: float  # that the whole call may last
+    source: Source | None = None  # of the data, if it is streamed
 
     @property
     def runs(self) -> int:
@@ -48,6 +51,20 @@ class Job:
         dims = dict.fromkeys([*self.cohort_dims, *dims_of((self.problem.rule, self.problem.stop)), *self.choices])
         grids = np.meshgrid(*(self.choices[dim].astype(np.int32) for dim in dims), indexing="ij")
         return {dim: grid.ravel() for dim, grid in zip(dims, grids)}
+
+    @functools.cached_property
+    def order(self) -> Order:
+        """In which the steps take streamed data."""
+        sampler, streams = self.problem.form.sampler, self.problem.streams
+        if sampler is None or streams is None or sampler.sampling == "ordered":
+            return Order(sampler) if sampler else self.pass_order
+        return Order(sampler, (*np.asarray(streams.key_data).tolist(), int(streams.seed)))
+
+    @functools.cached_property
+    def pass_order(self) -> Order:
+        """In which a pass over all the streamed data takes it."""
+        assert self.source is not None and self.problem.form.pass_chunk is not None
+        return Order(Sampler(self.source.rows, min(self.source.rows, self.problem.form.pass_chunk), "ordered"), (0,))
 
     def only(self, row: int) -> Job:
         return dataclasses.replace(self, choices={dim: at[row : row + 1] for dim, at in self.places.items()})

@@ -17,21 +17,26 @@ def call_steps(programs: Programs, tiles: int) -> int:
     return max(1, int(seconds / (tiles * _tile_step_seconds(programs))))
 
 
-def round_steps(programs: Programs, live: int, workers: int, clock: int, calm_rounds: int) -> int:
-    """Steps before the runs are parked and those still live are packed into new tiles.
+class Pace:
+    """Remembers how quickly a fleet's runs have been ending."""
 
-    `calm_rounds` is the number of rounds in a row in which hardly any run ended.
-    """
-    blueprint, width = programs.blueprint, programs.plan.width
-    tiles = -(-live // width)
-    step = _tile_step_seconds(programs) * -(-tiles // workers)
-    parking = ROUND_OVERHEAD + live * (PARKING_PER_RUN + PARKING_PER_BYTE * blueprint.state_bytes)
-    steps = max(ROUND if live > 1 else CALL, 30 * parking * (live > 1)) / step
-    if blueprint.problem.stop and width > 1 and tiles > workers:
-        # Packing often wastes time on the host, and packing seldom wastes it on runs that have ended.
-        cost = parking / step
-        steps = min(steps, max(2 * cost, math.sqrt(4 * cost * max(clock, 0)), clock / 4, 8) * 2 ** min(calm_rounds, 20))
-    return max(1, int(steps))
+    def __init__(self) -> None:
+        self._calm_rounds, self._live = -1, 0
+
+    def round_steps(self, programs: Programs, live: int, workers: int, clock: int) -> int:
+        """Steps before the runs are parked, and those still live are packed into new tiles."""
+        self._calm_rounds, self._live = self._calm_rounds + 1 if live > 0.95 * self._live else 0, live
+        blueprint, width = programs.blueprint, programs.plan.width
+        tiles = -(-live // width)
+        step = _tile_step_seconds(programs) * -(-tiles // workers)
+        parking = ROUND_OVERHEAD + live * (PARKING_PER_RUN + PARKING_PER_BYTE * blueprint.state_bytes)
+        steps = (max(ROUND, 30 * parking) if live > 1 else CALL) / step
+        if blueprint.problem.stop and width > 1 and tiles > workers:
+            # Packing often wastes time on the host, and packing seldom wastes it on runs that have ended.
+            cost = parking / step
+            balanced = max(2 * cost, math.sqrt(4 * cost * max(clock, 0)), clock / 4, 8)
+            steps = min(steps, balanced * 2 ** min(self._calm_rounds, 20))
+        return max(1, int(steps))
 
 
 def _tile_step_seconds(programs: Programs) -> float:

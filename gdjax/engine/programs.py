@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -17,69 +16,32 @@ from gdjax.engine.kernel import compiler_options, fuse
 from gdjax.engine.lanes import Lanes, is_lanes, lift
 from gdjax.engine.plan import Plan
 from gdjax.engine.site import threads
+from gdjax.engine.stages import BEGIN, Controls, Stacked, Stage, Tile
 from gdjax.pytree import PyTree, tree_bytes
 from gdjax.run.loop import Loop
-from gdjax.run.outcome import conclude
-from gdjax.run.problem import Origin
-from gdjax.run.step import Run, begin
 
 RECORD_BYTES = 2**21  # that one call may return
 
 
-class Controls(NamedTuple):
-    """The whole numbers that steer a call. They travel as one array, which costs less than several."""
+class Arguments(NamedTuple):
+    """What every program takes."""
 
-    tiles: Any  # of the slab that are in use
-    clock: Any = -1
-    until: Any = 0
-    count: Any = 0  # of marks in use
-    marks: Any = ()
-
-
-class Call(NamedTuple):
-    """What a stage is given."""
-
-    loop: Loop
-    origin: Origin
-    run: Run
-    controls: Controls
-    spread: Any  # a `Lanes` whenever the tile has several runs, even if they are all alike
-
-
-def beginning(call: Call) -> PyTree:
-    return call.loop.lift(lambda problem, origin, _: begin(problem, origin))(
-        call.loop.problem, call.origin, call.spread
-    )
-
-
-def advancing(call: Call) -> PyTree:
-    """The runs, their records, and the number of steps taken."""
-    _, clock, until, count, marks = call.controls
-    (run, reached), records = call.loop.advance(call.run, clock, until, marks, count)
-    return run, _Stacked(records), reached - clock
-
-
-def concluding(call: Call) -> PyTree:
-    return call.loop.lift(conclude)(call.loop.problem, call.run)
-
-
-Stage = Callable[[Call], PyTree]
-
-
-class _Stacked(NamedTuple):
-    """Arrays with an axis of marks in front of everything, even of a leading run axis."""
-
-    records: PyTree
+    given: list[Any]  # the job's leaves
+    state: list[Any]  # the runs' leaves
+    controls: Any
+    block: PyTree = None
+    totals: PyTree = None
 
 
 class Programs:
-    """One blueprint's stages under one plan. Each takes (leaves of the job, leaves of the runs, controls)."""
+    """One blueprint's stages under one plan."""
 
     def __init__(self, blueprint: Blueprint, plan: Plan) -> None:
         self.blueprint, self.plan = blueprint, plan
         self.tile_step_seconds: float | None = None  # as last measured; it sizes calls, which changes no result
         self._compiled: dict[tuple[Stage, Any], Future[Any]] = {}
         self._jitted: dict[Stage, Any] = {}
+        self._shapes: dict[Stage, PyTree] = {}
         recorded = blueprint.problem.form.recorded
         point = 4 * len(recorded) + tree_bytes(blueprint.run.x) * ("params" in recorded)
         self.marks = int(np.clip(RECORD_BYTES // (point * plan.tiles * plan.width), 1, 256)) if recorded else 0
@@ -87,13 +49,6 @@ class Programs:
     @classmethod
     def of(cls, blueprint: Blueprint, plan: Plan) -> Programs:
         return blueprint.programs.get(plan) or blueprint.programs.setdefault(plan, cls(blueprint, plan))
-
-    @functools.cached_property
-    def outcome(self) -> PyTree:
-        """The shapes of one run's outcome."""
-        skipped = len(self.plan.leading())
-        shapes = self._jitted[concluding].eval_shape(*self._arguments(concluding, jax.local_devices()[0]))
-        return jax.tree.map(lambda like: jax.ShapeDtypeStruct(like.shape[skipped:], like.dtype), shapes)
 
     def by_tile(self, slot: Slot) -> bool:
         return self.plan.shares and slot.varies == Varies.BY_COHORT
@@ -110,46 +65,57 @@ class Programs:
                 slab = functools.partial(self._slab, stage)
                 self._jitted[stage] = jax.jit(slab, compiler_options=compiler_options(self.plan))
             jitted = self._jitted[stage]
+            traced = jitted.trace(self._arguments(stage, device))
+            skipped = len(self.plan.leading())
+            self._shapes[stage] = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[skipped:], a.dtype), traced.out_info)
             # Without a device the arguments are sharded, and jit must see them to know how.
-            make = (lambda: jitted) if device is None else jitted.lower(*self._arguments(stage, device)).compile
-            self._compiled[stage, device] = threads().submit(make)
+            self._compiled[stage, device] = threads().submit((lambda: jitted) if device is None else traced.lower().compile)
         return self._compiled[stage, device]
 
-    def _arguments(self, stage: Stage, device: Any) -> tuple[list[Any], list[Any], Any]:
-        def shaped(like: Any, leading: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-            sharding = jax.sharding.SingleDeviceSharding(device)
-            return jax.ShapeDtypeStruct((*leading, *like.shape), like.dtype, sharding=sharding)
+    def shapes(self, stage: Stage) -> PyTree:
+        """Of what a stage that has been compiled gives for one run."""
+        return self._shapes[stage]
 
-        leading = self.plan.leading
-        given = [shaped(s, () if s.varies == Varies.NEVER else leading(self.by_tile(s))) for s in self.blueprint.slots]
-        state = [] if stage is beginning else [shaped(leaf, leading()) for leaf in jax.tree.leaves(self.blueprint.run)]
-        return given, state, shaped(self.packed(Controls(0)), ())
+    def _arguments(self, stage: Stage, device: Any) -> Arguments:
+        sharding = device and jax.sharding.SingleDeviceSharding(device)
 
-    def _slab(self, stage: Stage, given: list[Array], state: list[Array], controls: Array) -> PyTree:
+        def shaped(tree: PyTree, leading: tuple[int, ...] = (), skipped: int = 0) -> PyTree:
+            def one(like: Any) -> jax.ShapeDtypeStruct:
+                return jax.ShapeDtypeStruct((*leading, *like.shape[skipped:]), like.dtype, sharding=sharding)
+
+            return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, Slot))
+
+        blueprint, leading = self.blueprint, self.plan.leading
+        return Arguments(
+            [shaped(slot, () if slot.varies == Varies.NEVER else leading(self.by_tile(slot))) for slot in blueprint.slots],
+            [] if stage == BEGIN else shaped(jax.tree.leaves(blueprint.run), leading()),
+            shaped(self.packed(Controls(0))),
+            stage.block and shaped(blueprint.data, stage.block, skipped=1),
+            stage.totals and shaped(self.shapes(stage.totals), leading()),
+        )
+
+    def _slab(self, stage: Stage, arguments: Arguments) -> PyTree:
         if self.plan.tiles == 1:
-            return self._tile(stage, given, state, controls)
+            return self._tile(stage, arguments)
         tile = jax.jit(functools.partial(self._tile, stage))
 
-        def arguments(index: Any) -> tuple[list[Array], list[Array], Array]:
-            pick = functools.partial(
-                lax.dynamic_index_in_dim, index=index, keepdims=False, allow_negative_indices=False
-            )
-            slots = self.blueprint.slots
-            return (
-                [a if s.varies == Varies.NEVER else pick(a) for a, s in zip(given, slots)],
-                [*map(pick, state)],
-                controls,
-            )
+        def picked(index: Any) -> Arguments:
+            def pick(array: Array) -> Array:
+                return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+            given = [a if slot.varies == Varies.NEVER else pick(a) for a, slot in zip(arguments.given, self.blueprint.slots)]
+            state, totals = jax.tree.map(pick, (arguments.state, arguments.totals))
+            return arguments._replace(given=given, state=state, totals=totals)
 
         def next_tile(index: Array, outputs: PyTree) -> PyTree:
             put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False)
-            return jax.tree.map(put, outputs, tile(*arguments(index)))
+            return jax.tree.map(put, outputs, tile(picked(index)))
 
-        shapes = tile.eval_shape(*arguments(np.int32(0)))
+        shapes = tile.eval_shape(picked(np.int32(0)))
         blank = jax.tree.map(lambda like: lax.full((self.plan.tiles, *like.shape), 0, like.dtype), shapes)
-        return lax.fori_loop(np.int32(0), controls[0], next_tile, blank)
+        return lax.fori_loop(np.int32(0), arguments.controls[0], next_tile, blank)
 
-    def _tile(self, stage: Stage, given: list[Array], state: list[Array], controls: Array) -> PyTree:
+    def _tile(self, stage: Stage, arguments: Arguments) -> PyTree:
         plan, blueprint = self.plan, self.blueprint
 
         def lanes(array: Array) -> Any:
@@ -160,14 +126,17 @@ class Programs:
             return slot.restored(array) if shared else lanes(slot.restored(array))
 
         def runs_first(node: Any, run_axis: int = 0) -> PyTree:
-            if isinstance(node, _Stacked):
+            if isinstance(node, Stacked):
                 return jax.tree.map(lambda lanes: runs_first(lanes, 1), node.records, is_leaf=is_lanes)
             return jnp.moveaxis(node.array, plan.axis or run_axis, 0) if is_lanes(node) else node
 
+        given, state, numbers, block, totals = arguments
         problem, origin = blueprint.treedef.unflatten(map(leaf, blueprint.slots, given))
+        if problem.streamed:
+            problem = problem.replace(data=problem.data.replace(block=block, totals=jax.tree.map(lanes, totals)))
         run = jax.tree.structure(blueprint.run).unflatten(map(lanes, state)) if state else None
         wrappers = (functools.partial(lift, axis=plan.axis), functools.partial(fuse, plan=plan))
         loop = Loop(problem, *wrappers, gathered=plan.gathered, burst=plan.burst)
-        spread = lanes(jnp.zeros(plan.width, bool))
-        outputs = stage(Call(loop, origin, run, Controls(*(controls[i] for i in range(4)), controls[4:]), spread))
-        return jax.tree.map(runs_first, outputs, is_leaf=lambda node: isinstance(node, Lanes | _Stacked))
+        controls = Controls(*(numbers[index] for index in range(4)), numbers[4:])
+        outputs = stage.function(Tile(loop, origin, run, controls, lanes(jnp.zeros(plan.width, bool))), *stage.options)
+        return jax.tree.map(runs_first, outputs, is_leaf=lambda node: isinstance(node, Lanes | Stacked))

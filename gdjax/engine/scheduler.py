@@ -8,16 +8,20 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gdjax.data.source import SourceError
+from gdjax.engine import resident, streamed
 from gdjax.engine.checkpoint import Store
 from gdjax.engine.fleet import Fleet
 from gdjax.engine.memory import room_for
 from gdjax.engine.progress import Progress
+from gdjax.engine.site import Task
 from gdjax.engine.team import Team
+from gdjax.engine.voyage import Errand
 from gdjax.run.status import Status
 
 EXCHANGE_SECONDS = 10.0  # between processes, after which the live runs are dealt out afresh
@@ -48,18 +52,26 @@ class Scheduler:
         if store:
             store.restore(self.fleets)
         with self._deferring_interrupts(), contextlib.closing(self._progress):
-            for limits, act in rungs[self._rungs_passed :]:
-                if not self._advance(limits):
-                    break
-                self._conclude()
-                act(self.fleets)
-                self._rungs_passed += 1
-                self._compile()
-            else:
-                self._advance([fleet.job.budget for fleet in self.fleets])
-            self._conclude()
+            try:
+                self._climb(rungs)
+            except SourceError:
+                if store and self.team.size == 1:  # the parked runs are sound
+                    store.save(self.fleets, self._rungs_passed)
+                raise
             if store:
                 store.save(self.fleets, self._rungs_passed)
+
+    def _climb(self, rungs: Sequence[Rung]) -> None:
+        for limits, act in rungs[self._rungs_passed :]:
+            if not self._advance(limits):
+                break
+            self._conclude()
+            act(self.fleets)
+            self._rungs_passed += 1
+            self._compile()
+        else:
+            self._advance([fleet.job.budget for fleet in self.fleets])
+        self._conclude()
 
     def _compile(self) -> None:
         for future in [future for fleet in self.fleets for future in fleet.compile()]:
@@ -76,31 +88,37 @@ class Scheduler:
             if not any(mask.any() for mask in pending):
                 return not any(mask.any() for mask in behind)
             owners = self.team.owners(self.fleets, pending)
-            self._work(limits, [owner == self.team.rank for owner in owners], time.monotonic() + period)
+            self._work(limits, owners, time.monotonic() + period)
             self.team.exchange(self.fleets, owners)
             heard = self.team.gathered(bytes(map(self._halt, self.fleets)))
             self.halts = [max(statuses) for statuses in zip(self.halts, *heard)]
             if self._store:
                 self._store.save_if_due(self.fleets, self._rungs_passed)
 
-    def _work(self, limits: Sequence[int], shares: Sequence[np.ndarray], deadline: float) -> None:
+    def _work(self, limits: Sequence[int], owners: Sequence[np.ndarray], deadline: float) -> None:
         while True:
-            tasks = []
-            for fleet, limit, mine in zip(self.fleets, limits, shares):
-                halt = functools.partial(self._halt, fleet)
-                tasks += fleet.round(0 if halt() else limit, mine, halt)
-            if tasks:
-                self.site.run(tasks, self._progress.update)
-                self._progress.update()
-            if not tasks or time.monotonic() > deadline:
+            limits = [0 if self._halt(fleet) else limit for fleet, limit in zip(self.fleets, limits)]
+            moved = [way.advance(errands, self._dispatch) for way, errands in self._errands(limits, owners)]
+            if not any(moved) or time.monotonic() > deadline:
                 return
 
     def _conclude(self) -> None:
         owners = self.team.owners(self.fleets, [fleet.unmeasured for fleet in self.fleets])
-        tasks = [task for fleet, own in zip(self.fleets, owners) for task in fleet.conclusions(own == self.team.rank)]
+        for way, errands in self._errands([0] * len(owners), owners):
+            way.conclude(errands, self._dispatch)
+        self.team.exchange(self.fleets, owners)
+
+    def _errands(self, limits: Sequence[int], owners: Sequence[np.ndarray]) -> Iterable[tuple[Any, list[Errand]]]:
+        ways: dict[Any, list[Errand]] = {}
+        for fleet, limit, owner in zip(self.fleets, limits, owners):
+            errand = Errand(fleet, limit, owner == self.team.rank, functools.partial(self._halt, fleet))
+            ways.setdefault(resident if fleet.job.source is None else streamed, []).append(errand)
+        return ways.items()
+
+    def _dispatch(self, tasks: Sequence[Task]) -> None:
         if tasks:
             self.site.run(tasks, self._progress.update)
-        self.team.exchange(self.fleets, owners)
+            self._progress.update()
 
     def _halt(self, fleet: Fleet) -> int:
         if self._interrupted:

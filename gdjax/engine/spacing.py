@@ -35,7 +35,7 @@ def _passes_in_steps(blueprint: Blueprint) -> float:
         return 0
     if problem.data is None:
         return 1
-    rows = rows_of(problem.data)
+    rows = rows_of(blueprint.data)
     held_out = rows if problem.val_data is None else rows_of(problem.val_data)
     passed = held_out * (len(form.signs) - 1) + rows * (problem.rule.traits.looks_ahead or not form.noisy)
     return passed / (GRADIENT_PASSES * (form.sampler.batch_size if form.sampler else rows))

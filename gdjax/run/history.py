@@ -55,6 +55,8 @@ def record(problem: Problem, run: Run) -> dict[str, PyTree]:
     if run.tally is not None and _tallies(problem):
         total, weight = run.tally
         values["loss"] = jnp.where(weight > 0, total / jnp.where(weight > 0, weight, 1), run.loss)
+    if problem.streamed:  # a pass for each point would cost too much, so these are of the point last evaluated
+        values = {"loss": run.loss, **run.sizes} | values
     if "params" in names:
         values["params"] = problem.form.skeleton.narrow(solution(problem, run))
     values = observe(problem, run, [name for name in names if name not in values]) | values
@@ -85,4 +87,4 @@ def finished_history(records: Mapping[str, PyTree], marks: np.ndarray, steps: An
 
 
 def _tallies(problem: Problem) -> bool:
-    return problem.form.noisy and not problem.rule.traits.looks_ahead
+    return problem.form.noisy and (problem.streamed or not problem.rule.traits.looks_ahead)

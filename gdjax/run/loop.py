@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gdjax.data.chunks import rows_of
 from gdjax.data.sampling import Sampler
 from gdjax.pytree import PyTree, tree_where
 from gdjax.run.history import is_costly, record, restart_tally
@@ -74,22 +75,28 @@ class Loop:
     def _steps(self, carry: Carry, end: Array) -> Carry:
         form = self.problem.form
         if form.sampler is None and not self._checks_apart:
-            return self._lockstep(carry, end, None)
+            return self._lockstep(carry, end, None, 0)
 
         def block(carry: Carry) -> Carry:
             clock, last = carry[1], end
-            if form.sampler is not None:
+            if form.sampler is not None and not self.problem.streamed:
                 last = clock + jnp.minimum(end - clock, self.gathered)
             if self._checks_apart:
                 last = clock + jnp.minimum(last - clock, form.check_every - clock % form.check_every)
-            run, clock = self._lockstep(carry, last, self._gather(clock + 1, self.gathered))
+            run, clock = self._lockstep(carry, last, *self._batches_from(clock + 1))
             return self._reviewed(run, clock), clock
 
         return lax.while_loop(lambda carry: _goes_on(carry, end), block, carry)
 
-    def _lockstep(self, carry: Carry, end: Array, batches: PyTree) -> Carry:
-        first = carry[1] + 1
+    def _batches_from(self, step: Array) -> tuple[PyTree, Any]:
+        """Batches that include this step's, and the step that the first of them is for."""
+        problem, sampler = self.problem, self.problem.form.sampler
+        if sampler is None or not problem.streamed:
+            return self._gather(step, self.gathered), step
+        block = problem.data.block
+        return block, step - (problem.offset + step) % sampler.steps_per_epoch % rows_of(block)
 
+    def _lockstep(self, carry: Carry, end: Array, batches: PyTree, first: Any) -> Carry:
         def one(carry: Carry) -> Carry:
             step = carry[1] + 1
             return self._step(carry[0], step, batches, step - first), step
@@ -128,7 +135,7 @@ class Loop:
     @property
     def _checks_apart(self) -> bool:
         form = self.problem.form
-        return form.check_every > 1 and bool(self.problem.stop or form.keep)
+        return form.check_every > 1 and not self.problem.reviews_by_pass
 
     def _reviewed(self, run: Run, clock: Array) -> Run:
         if not self._checks_apart:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.pytree import PyTree, tree_max, tree_norm
+from gdjax.run.objective import Loss
 from gdjax.run.problem import Problem
 
 GRADIENT_SIZES = ("grad_norm", "steepness")
@@ -32,14 +33,18 @@ def gradient_sizes(problem: Problem, x: PyTree, grad: PyTree) -> dict[str, Array
     return {name: size.astype(problem.form.dtype) for name, size in sizes.items()}
 
 
+def tested_loss(problem: Problem) -> Loss:
+    """`eval_args` that switch noise off apply to the gradient test. Others would make it test another problem."""
+    return (problem.form.has_key and problem.reported_loss) or problem.loss
+
+
 def measure(problem: Problem, x: PyTree, riders: list[Array], names: Collection[str]) -> dict[str, Any]:
     """The named values at `x`, by passes over the data. Those that come free with them are included."""
     form, inputs = problem.form, problem.inputs(riders)
     reported = problem.reported_loss or problem.loss
     values: dict[str, Any] = {}
     if any(name in names for name in GRADIENT_SIZES):
-        # eval_args that switch noise off apply to the gradient test; others would make it test another problem.
-        tested = reported if form.has_key else problem.loss
+        tested = tested_loss(problem)
         value, grad = tested.value_and_grad(x, inputs, problem.data, form.pass_chunk)
         values |= gradient_sizes(problem, x, grad)
         if tested is reported:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.data.chunks import over_chunks, rows_of
+from gdjax.data.source import Streamed
 from gdjax.pytree import PyTree, Record, real_dtype, static
 from gdjax.rules.base import uphill
 from gdjax.run.tracing import Traced
@@ -42,6 +43,9 @@ class Loss(Record):
 
     def value(self, x: PyTree, inputs: Inputs, batch: PyTree, chunk: int | None) -> tuple[Array, PyTree]:
         """The loss and aux. Split rows join aux that has an entry a row, and combine the rest like the loss."""
+        if isinstance(batch, Streamed):
+            assert batch.totals is not None
+            return batch.totals.value_and_aux or (batch.totals.value_and_grad[0], None)
         if batch is None or chunk is None or rows_of(batch) <= chunk:
             return self._call(x, inputs, batch)
         shapes, treedef = jax.tree.flatten(self.traces[batch_name(batch, chunk)].shapes[1])
@@ -56,6 +60,10 @@ class Loss(Record):
         return value, treedef.unflatten((joined if each else totals).pop(0) for each in by_row)
 
     def value_and_grad(self, x: PyTree, inputs: Inputs, batch: PyTree, chunk: int | None) -> tuple[Array, PyTree]:
+        if isinstance(batch, Streamed):
+            assert batch.totals is not None
+            return batch.totals.value_and_grad
+
         def part(rows: PyTree, first: Any) -> tuple[PyTree, None]:
             return jax.value_and_grad(lambda x: self._call(x, inputs.for_chunk(first), rows)[0])(x), None
 

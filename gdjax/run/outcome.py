@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gdjax.pytree import PyTree, tree_max, tree_where
-from gdjax.run.measure import measure
+from gdjax.run.measure import GRADIENT_SIZES, measure
 from gdjax.run.problem import Problem
 from gdjax.run.status import RUNNING, Status
 from gdjax.run.step import Run, blown_up, observe, review, solution
@@ -32,20 +33,31 @@ def conclude(problem: Problem, run: Run) -> Outcome:
     form = problem.form
     if not needs_final_pass(problem):
         return Outcome(run.point, run.status, {"loss": run.loss, "grad_norm": run.sizes["grad_norm"]})
-    if form.check_every > 1:
-        run = review(problem, run, run.steps % form.check_every != 0)
-    names = [name for name, _ in form.signs] + ["aux"] * form.has_aux
-    names += ["grad_norm"] * (not form.noisy or not form.needs.isdisjoint({"grad_norm", "steepness"}))
-    x, status = solution(problem, run), run.status
-    if run.best is None:
-        values = observe(problem, run, names)
-    else:
-        x, status = _best_point(problem, run, x)
-        values = measure(problem, x, run.riders, names)
+    if form.check_every > 1 and not problem.reviews_by_pass:
+        run = review(problem, run, last_review_due(problem, run))
+    names, (x, status) = reported_names(problem), reported_point(problem, run)
+    values = observe(problem, run, names) if run.best is None else measure(problem, x, run.riders, names)
     if form.noisy:
         finite = jnp.isfinite(values["loss"]) & jnp.isfinite(tree_max(jax.tree.map(abs, run.x)))
         status = jnp.where(finite | (status == Status.DIVERGED), status, Status.NONFINITE).astype(jnp.int32)
     return Outcome(x, status, {name: values[name] for name in names})
+
+
+def last_review_due(problem: Problem, run: Run) -> Array:
+    return run.steps % problem.form.check_every != 0
+
+
+def reported_names(problem: Problem) -> list[str]:
+    form = problem.form
+    paid_for = not form.noisy or not form.needs.isdisjoint(GRADIENT_SIZES)
+    return [name for name, _ in form.signs] + ["aux"] * form.has_aux + ["grad_norm"] * paid_for
+
+
+def judged_status(outcome: Outcome, first_loss: Any) -> np.ndarray:
+    """The outcome's status on the host, with DIVERGED where it `looks_diverged`."""
+    status, loss = np.asarray(outcome.status), np.asarray(outcome.values["loss"])
+    with np.errstate(all="ignore"):
+        return np.where(looks_diverged(status, loss, np.asarray(first_loss)), np.int32(Status.DIVERGED), status)
 
 
 def looks_diverged(status: Any, loss: Any, first_loss: Any) -> Any:
@@ -53,8 +65,11 @@ def looks_diverged(status: Any, loss: Any, first_loss: Any) -> Any:
     return ((status == RUNNING) | (status == Status.STALLED)) & blown_up(loss, first_loss)
 
 
-def _best_point(problem: Problem, run: Run, last: PyTree) -> tuple[PyTree, Array]:
-    assert run.best is not None
+def reported_point(problem: Problem, run: Run) -> tuple[PyTree, Array]:
+    """The last point or the best, and the status that it has earned."""
+    last = solution(problem, run)
+    if run.best is None:
+        return last, run.status
     earlier = (run.best.step != run.steps) & (run.best.cost < jnp.inf)
     converged = run.status == Status.CONVERGED
     if problem.form.keep == "loss" and problem.knows_loss:

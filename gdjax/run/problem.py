@@ -12,6 +12,7 @@ from jax import Array
 
 from gdjax.data.sampling import Sampler
 from gdjax.data.shuffle import fold
+from gdjax.data.source import Streamed
 from gdjax.pytree import PyTree, Record, static
 from gdjax.rules.base import Rule, State
 from gdjax.rules.skeleton import Skeleton
@@ -86,6 +87,16 @@ class Problem(Record):
     @property
     def knows_loss(self) -> bool:
         return self.knows_gradient and self.reported_loss is None
+
+    @property
+    def streamed(self) -> bool:
+        return isinstance(self.data, Streamed)
+
+    @property
+    def reviews_by_pass(self) -> bool:
+        """Whether a check needs a pass over streamed data, which only the engine can make."""
+        unknown = {"loss"} if self.knows_gradient else {"loss", "grad_norm", "steepness"}
+        return self.streamed and not self.knows_loss and not unknown.isdisjoint(self.form.needs)
 
     def inputs(self, riders: list[Array], step: Array | None = None) -> Inputs:
         """For the loss at `step`, or with None for reports, which all share one key."""

@@ -129,7 +129,7 @@ def judge(problem: Problem, run: Run, value: Array, grad: PyTree, step: Array) -
         status=jnp.where(live, failure, run.status).astype(jnp.int32),
         tally=run.tally and _tallied(problem, run.tally, loss, value, taken, step),
     )
-    return review(problem, run, taken) if form.check_every == 1 else run
+    return review(problem, run, taken) if form.check_every == 1 and not problem.reviews_by_pass else run
 
 
 def review(problem: Problem, run: Run, due: Array) -> Run:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -38,9 +39,12 @@ class Executed(NamedTuple):
 def execute(fleets: Sequence[Fleet], execution: Execution, rungs: Sequence[Rung] = (), pruning: Any = None) -> Executed:
     team = Team(alone=sum(fleet.job.runs for fleet in fleets) == 1)
     scheduler = Scheduler(fleets, team, execution.started, execution.progress)
-    scheduler.run(rungs, execution.checkpoint and Store(execution.checkpoint, fleets, team, pruning))
-    results = [harvest(fleet, halt) for fleet, halt in zip(fleets, scheduler.halts)]
-    results = [result.replace(remarks=_remarks(fleet.job, result)) for fleet, result in zip(fleets, results)]
+    with contextlib.ExitStack() as stack:
+        for source in filter(None, (fleet.job.source for fleet in fleets)):
+            stack.callback(source.close)
+        scheduler.run(rungs, execution.checkpoint and Store(execution.checkpoint, fleets, team, pruning))
+        results = [harvest(fleet, halt) for fleet, halt in zip(fleets, scheduler.halts)]
+        results = [result.replace(remarks=_remarks(fleet.job, result)) for fleet, result in zip(fleets, results)]
     return Executed(results, scheduler.interrupted)
 
 
@@ -52,7 +56,8 @@ def _remarks(job: Job, result: Result) -> Remarks:
         if isinstance(criterion, LossBelow) and isinstance(criterion.value, float):
             limits["loss"] = f"(target {criterion.value:g})"
     if np.any(result.status == Status.NONFINITE):
-        note = first_nonfinite(problem.data, "data") or first_nonfinite(problem.loss.args, "args")
+        source = job.source
+        note = source.first_nonfinite(job.pass_order) if source else first_nonfinite(problem.data, "data")
     if not note and result.val_loss is not None and not np.isfinite(result.val_loss).all():
         note = first_nonfinite(problem.val_data, "val_data")
     return Remarks(limits=limits, note=note or "")

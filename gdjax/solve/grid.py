@@ -10,11 +10,13 @@ import jax
 import numpy as np
 
 from gdjax.data.arrays import as_arrays
+from gdjax.data.source import Source
 from gdjax.pytree import Column, PyTree, is_key
 from gdjax.solve.axis import Axis
 from gdjax.solve.call import Call
 from gdjax.solve.functions import Dynamic
 from gdjax.solve.occurrences import Occurrence, Role, first_in, first_in_call, is_penalty, plain_leaves
+from gdjax.solve.sources import with_sources
 
 MAX_RUNS, MAX_CELLS = 100_000_000, 10_000
 
@@ -27,7 +29,7 @@ class Cell(NamedTuple):
 
 
 def cells_of(call: Call, dynamic: Dynamic) -> list[Cell]:
-    cells, runs = [], 0
+    call, cells, runs = with_sources(call), [], 0
     for cell in _expanded(Cell(call, {}, {}, frozenset()), dynamic):
         cells.append(cell)
         if (runs := runs + math.prod(map(len, cell.choices.values()))) > MAX_RUNS:
@@ -97,6 +99,8 @@ def _classes(found: Occurrence, places: np.ndarray, dynamic: Dynamic) -> Iterato
         if first_in(entry, role):
             classes[place] = [(place, entry)]
             continue
+        if isinstance(entry, Source):
+            raise TypeError(f"Axis {axis.name!r} holds streamed data. Make one sweep for each source.")
         entry = as_arrays(entry, f"{found.argument} (in axis {axis.name!r})") if role is Role.DATA else entry
         classes.setdefault(_signature(entry, role, dynamic), []).append((place, entry))
     for members in classes.values():

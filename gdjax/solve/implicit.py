@@ -12,7 +12,7 @@ from gdjax.pytree import PyTree, tree_norm, tree_sub
 from gdjax.rules import Averaged, Clipped, GradientDescent, Grouped, Rule, Tick, Wrapper
 from gdjax.rules.search.flat import flatten, unflatten
 from gdjax.rules.selection import filled
-from gdjax.run.measure import measure
+from gdjax.run.measure import measure, tested_loss
 from gdjax.run.outcome import Outcome
 from gdjax.run.problem import Problem
 from gdjax.run.status import Status
@@ -28,7 +28,7 @@ def with_implicit_derivative(problem: Problem, first: Run, outcome: Outcome) -> 
     Such a point is fixed under one proximal gradient step, whatever rule found it. A failed run's derivative is NaN.
     """
     rule, inputs, form = problem.rule, problem.inputs(first.riders), problem.form
-    loss = (problem.reported_loss if form.has_key else None) or problem.loss
+    loss = tested_loss(problem)
     moving = rule.moving(outcome.x)
 
     def whole(vector: Array) -> PyTree:

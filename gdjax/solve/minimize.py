@@ -21,6 +21,7 @@ from gdjax.solve.occurrences import first_in_call
 from gdjax.solve.placement import solo_fleet
 from gdjax.solve.prepare import prepare
 from gdjax.solve.settings import one_of
+from gdjax.solve.sources import with_sources
 from gdjax.solve.traced import minimize_traced
 
 
@@ -97,6 +98,7 @@ def minimize(
     one_of("diff", diff, (None, "unroll", "implicit"))
     if found := first_in_call(call):
         raise TypeError(f"minimize makes one run, but {found.argument} holds {found.axis!r}. Call sweep instead.")
+    call = with_sources(call)
     job = most_dynamic(lambda dynamic: prepare(call, {}, dynamic))
     if is_tracing():
         return minimize_traced(job, execution, diff)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from gdjax.data.arrays import is_listed_array
+from gdjax.data.stream import Stream
 from gdjax.pytree import PyTree, Record
 from gdjax.rules.term import Constraint, Term
 from gdjax.solve.axis import Axis
@@ -42,7 +43,9 @@ class Occurrence(NamedTuple):
 
 def first_in_call(call: Call) -> Occurrence | None:
     for name, value in zip(call._fields, call):
-        if found := first_in(value, ROLES.get(name, Role.STATIC)):
+        # Each seed takes streamed data in its own order, so seeds cannot share a tile.
+        own_pass = name == "seed" and isinstance(call.data, Stream) and call.batch_size and call.sampling != "ordered"
+        if found := first_in(value, Role.STATIC if own_pass else ROLES.get(name, Role.STATIC)):
             return _within(found, lambda new, name=name: call._replace(**{name: new}))._replace(argument=name)
     return None
 

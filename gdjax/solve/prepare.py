@@ -11,13 +11,15 @@ import jax
 import numpy as np
 
 from gdjax.data.arrays import as_arrays, count_rows
+from gdjax.data.batches import Batches
 from gdjax.data.chunks import chunk_sizes, even_chunk
+from gdjax.data.source import Source
 from gdjax.engine.job import Job
 from gdjax.pytree import PyTree, one_run, real_dtype
 from gdjax.rules.base import Rule, State
 from gdjax.rules.selection import is_function
 from gdjax.rules.skeleton import Skeleton
-from gdjax.run.objective import Loss
+from gdjax.run.objective import Loss, batch_name
 from gdjax.run.problem import Form, Origin, Problem, Streams
 from gdjax.run.tracing import shapes_of
 from gdjax.solve import functions, settings
@@ -31,7 +33,10 @@ PASS_ROWS, PASS_ENTRIES = 2048, 2**19  # in one chunk of a minibatch run's pass 
 def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job:
     if not callable(call.loss):
         raise TypeError(f"The first argument must be the loss, a function, but is {call.loss!r:.80}.")
+    source = call.data if isinstance(call.data, Source) else None
+    call = call if source is None else _as_streamed(call, source)
     data, val_data, rows = _data_of(call)
+    rows = rows if source is None else source.rows
     sampler = settings.sampler_of(call, rows)
     noisy = sampler is not None or bool(call.has_key)
     rule = settings.rule_of(call, noisy)
@@ -45,12 +50,15 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job
     budget = settings.budget_of(call, sampler, rule)
 
     chunk = settings.optional_count(call, "chunk_size")
-    splits = sampler is not None and not call.has_aux  # aux may not be a mean or a sum, so it is not split unasked
+    splits = source is not None or not call.has_aux  # aux may not be a mean or a sum, so it is not split unasked
     limit = sampler.batch_size if sampler and splits else None
-    pass_chunk, val_chunk = (chunk or _pass_chunk(part, limit) for part in (data, val_data))
+    val_rows = val_data is not None and count_rows(val_data, "val_data")
+    pass_chunk, val_chunk = (chunk or _pass_chunk(data, count, limit) for count in (rows, val_rows))
+    if source is not None:
+        pass_chunk = source.batch_size if isinstance(source, Batches) else pass_chunk or rows
     stepped = _batches(data, [sampler.batch_size, sampler.short_size] if sampler else [rows], chunk)
     passed = _batches(data, [rows], pass_chunk)
-    validated = [] if val_data is None else _batches(val_data, [count_rows(val_data, "val_data")], val_chunk)
+    validated = [] if val_data is None else _batches(val_data, [val_rows], val_chunk)
 
     loss = _loss_of(call, signature, stepped + passed + ([] if call.eval_args else validated))
     if sampler or len(passed) > 1 or (chunk and rows and chunk < rows):
@@ -78,8 +86,28 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job
     )
     traced = {name: functions.trace_metric(name, metric, signature, held_out) for name, metric in metrics.items()}
     offset = np.int32(0) if call.state is None else call.state.count
+    data = data if source is None else source.placeholder
     problem = Problem(form, loss, reported, traced, rule, stop, data, val_data, streams, offset)
-    return Job(problem, origin, choices, budget, record_every, seconds)
+    if source is not None and any(shape.shape[:1] == (pass_chunk,) for shape in _aux_shapes(loss, passed[0])):
+        raise ValueError("With streamed data, aux is averaged or summed like the loss, so it cannot have an entry a row.")
+    return Job(problem, origin, choices, budget, record_every, seconds, source)
+
+
+def _as_streamed(call: Call, source: Source) -> Call:
+    """The call with a few of the source's rows as its data, which is enough to trace and check the loss."""
+    if call.metrics and call.val_data is None:
+        raise ValueError("Metrics see all their rows at once, so with streamed data they need val_data.")
+    if isinstance(source, Batches):
+        if call.batch_size not in (None, source.batch_size) or call.chunk_size is not None:
+            raise ValueError(f"data yields its own batches of {source.batch_size}. Leave out batch_size and chunk_size.")
+        return call._replace(data=source.sample, batch_size=source.batch_size, sampling="ordered")
+    if call.batch_size is None and call.chunk_size is None:
+        raise ValueError("A full batch is never split unasked, so streamed data needs batch_size or chunk_size.")
+    return call._replace(data=source.sample)
+
+
+def _aux_shapes(loss: Loss, batch: PyTree) -> list[Any]:
+    return jax.tree.leaves(loss.traces[batch_name(batch)].shapes[1])
 
 
 def _data_of(call: Call) -> tuple[PyTree, PyTree, int | None]:
@@ -124,12 +152,11 @@ def _check_state(state: Any, rule: Rule, x: PyTree) -> None:
         raise ValueError("state was made by another kind of rule, or for parameters of other shapes.")
 
 
-def _pass_chunk(data: PyTree, batch_size: int | None) -> int | None:
-    if data is None or batch_size is None:
+def _pass_chunk(data: PyTree, rows: int | None, batch_size: int | None) -> int | None:
+    if not rows or batch_size is None:
         return None
-    leaves = jax.tree.leaves(one_run(data))
-    entries = max(1, sum(math.prod(leaf.shape[1:]) for leaf in leaves))
-    return even_chunk(len(leaves[0]), max(batch_size, min(PASS_ROWS, PASS_ENTRIES // entries)))
+    entries = max(1, sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(one_run(data))))
+    return even_chunk(rows, max(batch_size, min(PASS_ROWS, PASS_ENTRIES // entries)))
 
 
 def _batches(data: PyTree, sizes: list[Any], chunk: int | None) -> list[PyTree]:

@@ -1,0 +1,111 @@
+"""The stages of a run that are compiled, and which of them a job needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gdjax.engine.job import Job
+from gdjax.pytree import PyTree
+from gdjax.run import passes
+from gdjax.run.loop import Loop
+from gdjax.run.outcome import conclude, last_review_due, needs_final_pass
+from gdjax.run.problem import Origin, Problem
+from gdjax.run.step import Run, begin, review
+
+
+class Controls(NamedTuple):
+    """The whole numbers that steer a call. They travel as one array, which costs less than several."""
+
+    tiles: Any  # of the slab that are in use
+    clock: Any = -1
+    until: Any = 0  # in a pass over streamed data, the block's first row
+    count: Any = 0  # of marks in use
+    marks: Any = ()
+
+
+class Tile(NamedTuple):
+    """What a stage is given."""
+
+    loop: Loop
+    origin: Origin
+    run: Run
+    controls: Controls
+    spread: Any  # a `Lanes` whenever the tile has several runs, even if they are all alike
+
+
+class Stacked(NamedTuple):
+    """Arrays with an axis of marks in front of everything, even of a leading run axis."""
+
+    records: PyTree
+
+
+class Stage(NamedTuple):
+    function: Callable[..., PyTree]  # of a tile and `options`
+    options: tuple[Any, ...] = ()
+    block: tuple[int, int] | None = None  # the batches, and the rows in each, of a block that it is fed
+    totals: Stage | None = None  # the stage whose sum over all blocks it is fed
+
+
+class Stages(NamedTuple):
+    advance: Stage  # first, since it takes longest to compile
+    begin: Stage
+    conclude: Stage | None
+    review: Stage | None = None  # when a check needs a pass over streamed data
+
+    @property
+    def all(self) -> list[Stage]:
+        return [stage for main in self if main for stage in (main.totals, main) if stage]
+
+
+def stages_of(job: Job) -> Stages:
+    problem, form, source = job.problem, job.problem.form, job.source
+    measured = needs_final_pass(problem)
+    if source is None:
+        return Stages(Stage(_advance), BEGIN, Stage(_conclude) if measured else None)
+
+    def totals(point: Callable[..., Any]) -> Stage:
+        return Stage(_add_up, (point,), (source.block_length(job.pass_order.sampler), job.pass_order.sampler.batch_size))
+
+    if form.sampler is None:
+        advance = Stage(_advance, totals=totals(passes.for_step))
+    else:
+        advance = Stage(_advance, block=(source.block_length(form.sampler), form.sampler.batch_size))
+    reads = not problem.knows_loss or form.has_aux or form.keep
+    concluding = Stage(_conclude, totals=totals(passes.for_report) if reads else None) if measured else None
+    reviewing = Stage(_review, totals=totals(passes.for_review)) if problem.reviews_by_pass else None
+    return Stages(advance, BEGIN, concluding, reviewing)
+
+
+def _begin(tile: Tile) -> PyTree:
+    return tile.loop.lift(lambda problem, origin, _: begin(problem, origin))(tile.loop.problem, tile.origin, tile.spread)
+
+
+def _advance(tile: Tile) -> PyTree:
+    """The runs, their records, and the number of steps taken."""
+    _, clock, until, count, marks = tile.controls
+    (run, reached), records = tile.loop.advance(tile.run, clock, until, marks, count)
+    return run, Stacked(records), reached - clock
+
+
+def _conclude(tile: Tile) -> PyTree:
+    return tile.loop.lift(conclude)(tile.loop.problem, tile.run)
+
+
+def _review(tile: Tile) -> PyTree:
+    """The check that is due at this step, or with `until` set the one that a run gets as it ends."""
+
+    def check(problem: Problem, run: Run) -> Run:
+        return review(problem, run, last_review_due(problem, run) == (tile.controls.until > 0))
+
+    return tile.loop.lift(check)(tile.loop.problem, tile.run)
+
+
+def _add_up(tile: Tile, point: Callable[..., passes.OnRows]) -> PyTree:
+    def add_up(problem: Problem, run: Run) -> PyTree:
+        return passes.block_totals(problem, point(problem, run, tile.controls.clock), tile.controls.until)
+
+    return tile.loop.lift(add_up)(tile.loop.problem, tile.run)
+
+
+BEGIN = Stage(_begin)

@@ -1,0 +1,130 @@
+"""Rounds for runs whose data is streamed: all those that share an order take each block together."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from gdjax.engine import pacing
+from gdjax.engine.resident import Dispatch
+from gdjax.engine.stages import Stage
+from gdjax.engine.voyage import Errand, Voyage
+from gdjax.pytree import PyTree
+
+T = TypeVar("T")
+
+
+def advance(errands: Sequence[Errand], dispatch: Dispatch) -> bool:
+    """Takes the runs some way toward their limits. Returns whether any had a way to go."""
+    behind = [e._replace(mine=e.fleet.live & (e.fleet.clock < e.limit) & e.mine) for e in errands]
+    behind = [errand for errand in behind if errand.mine.any()]
+    for convoy in _grouped(behind, lambda errand: (id(errand.fleet.job.source), errand.fleet.job.order)):
+        _sail(convoy, dispatch)
+    return bool(behind)
+
+
+def conclude(errands: Sequence[Errand], dispatch: Dispatch) -> None:
+    pairs = [(errand.fleet, slab) for errand in errands for slab in errand.fleet.slabs(np.flatnonzero(errand.mine))]
+    voyages = _boarded([Voyage(*pair, 0) for pair in pairs])
+    _review([voyage for voyage in voyages if voyage.fleet.job.problem.form.check_every > 1], dispatch, last=True)
+    outcomes = _measured(voyages, dispatch)
+    doubted = {id(v): Voyage(v.fleet, v.slab, -1) for v, outcome in zip(voyages, outcomes) if v.doubts(outcome)}
+    at_start = dict(zip(doubted, _measured(_boarded([*doubted.values()]), dispatch)))
+    for voyage, outcome in zip(voyages, outcomes):
+        voyage.settle(outcome, at_start.get(id(voyage)))
+
+
+def _sail(errands: Sequence[Errand], dispatch: Dispatch) -> None:
+    """Takes the runs that lag most through some blocks, or some full-batch steps."""
+    job, deadline = errands[0].fleet.job, time.monotonic() + pacing.ROUND
+    clock, offset = min(int(e.fleet.clock[e.mine].min()) for e in errands), int(job.problem.offset)
+    slabs = [(e, slab) for e in errands for slab in e.fleet.slabs(np.flatnonzero(e.mine & (e.fleet.clock == clock)))]
+    errand_of = {Voyage(errand.fleet, slab, clock): errand for errand, slab in slabs}
+    going = _boarded([*errand_of])
+    while going:
+        block, until = None, clock + 1
+        if job.problem.form.sampler is None:
+            _add_up(going, lambda voyage: voyage.fleet.stages.advance, dispatch)
+        else:
+            assert job.source is not None
+            block, end = job.source.block(job.order, offset + clock + 1, ahead=True)
+            until = min(end - 1 - offset, *(_next_boundary(errand_of[voyage], clock) for voyage in going))
+        blocks = _copies(block, going)
+        dispatch([functools.partial(_advance, v, until, errand_of[v].halted, blocks[v.device]) for v in going])
+        moved = [voyage for voyage in going if voyage.clock > clock]
+        _review([v for v in moved if v.clock % v.fleet.job.problem.form.check_every == 0], dispatch, last=False)
+        clock, goes_on = until, time.monotonic() < deadline
+        left = [v for v in going if goes_on and v.clock == clock < errand_of[v].limit and not v.status.all()]
+        if len(left) < len(going) or any(errand_of[voyage].halted() for voyage in left):
+            for voyage in going:
+                voyage.park()
+            return
+
+
+def _advance(voyage: Voyage, until: int, halted: Callable[[], Any], block: PyTree, _: Any) -> None:
+    voyage.advance(until, halted, block)
+
+
+def _next_boundary(errand: Errand, clock: int) -> int:
+    every = errand.fleet.job.problem.form.check_every
+    return min(errand.limit, (clock // every + 1) * every) if errand.fleet.stages.review else errand.limit
+
+
+def _review(voyages: Sequence[Voyage], dispatch: Dispatch, last: bool) -> None:
+    voyages = [voyage for voyage in voyages if voyage.fleet.stages.review]
+    _add_up(voyages, lambda voyage: voyage.fleet.stages.review, dispatch)
+    for voyage in voyages:
+        assert voyage.fleet.stages.review is not None
+        voyage.run = voyage.call(voyage.fleet.stages.review, voyage.clock, last)
+
+
+def _measured(voyages: Sequence[Voyage], dispatch: Dispatch) -> list[Any]:
+    _add_up(voyages, lambda voyage: voyage.fleet.stages.conclude, dispatch)
+    return [voyage.measured() for voyage in voyages]
+
+
+def _add_up(voyages: Sequence[Voyage], stage_of: Callable[[Voyage], Any], dispatch: Dispatch) -> None:
+    """One pass over the data gives every voyage the totals that its stage takes."""
+    wanting = [voyage for voyage in voyages if stage_of(voyage).totals]
+    for group in _grouped(wanting, lambda voyage: (id(voyage.fleet.job.source), voyage.fleet.job.pass_order)):
+        source, order, batch = group[0].fleet.job.source, group[0].fleet.job.pass_order, 0
+        assert source is not None
+        sums: dict[Voyage, PyTree] = {}
+        while batch < (period := order.sampler.steps_per_epoch):
+            block, end = source.block(order, batch, ahead=batch + source.block_length(order.sampler) < period)
+            row, blocks = batch * order.sampler.batch_size, _copies(block, group)
+            dispatch([functools.partial(_add, sums, v, stage_of(v).totals, row, blocks[v.device]) for v in group])
+            batch = end
+        for voyage in group:
+            shapes = voyage.programs.shapes(stage_of(voyage).totals)
+            voyage.totals = jax.tree.map(lambda total, like: np.asarray(total, like.dtype), sums[voyage], shapes)
+
+
+def _add(sums: dict[Voyage, PyTree], voyage: Voyage, stage: Stage, row: int, block: PyTree, _: Any) -> None:
+    """In 64 bits, since there may be very many blocks."""
+    totals = voyage.call(stage, voyage.clock, row, block=block)
+    wide = jax.tree.map(lambda total: np.asarray(total, np.result_type(total.dtype, np.float64)), totals)
+    with np.errstate(all="ignore"):
+        sums[voyage] = jax.tree.map(np.add, sums[voyage], wide) if voyage in sums else wide
+
+
+def _boarded(voyages: list[Voyage]) -> list[Voyage]:
+    """Each stays on one device for the whole round."""
+    return [v.board(v.fleet.site.lanes[index % len(v.fleet.site.lanes)]) for index, v in enumerate(voyages)]
+
+
+def _copies(block: PyTree, voyages: Iterable[Voyage]) -> dict[Any, PyTree]:
+    devices = {voyage.device for voyage in voyages}
+    return {device: block if device is None else jax.device_put(block, device) for device in devices}
+
+
+def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> Iterable[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups.values()

@@ -1,0 +1,106 @@
+"""One slab of a fleet's runs on one device: unparked, put through stages, and parked again."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gdjax.engine.fleet import Fleet
+from gdjax.engine.pacing import call_steps
+from gdjax.engine.parking import Slab
+from gdjax.engine.programs import Arguments
+from gdjax.engine.stages import Controls, Stage
+from gdjax.pytree import Column, PyTree
+from gdjax.run.outcome import Outcome, judged_status
+from gdjax.run.step import Run
+
+
+class Voyage:
+    """It keeps the runs on the device between calls, and they change in the fleet only when it parks them."""
+
+    def __init__(self, fleet: Fleet, slab: Slab, clock: int) -> None:
+        self.fleet, self.slab, self.clock, self.programs = fleet, slab, clock, fleet.programs
+        self.run: Run | None = None
+        self.totals: PyTree = None  # of the last pass over streamed data
+        self.device: Any = None
+        self._given: list[Any] | None = None
+
+    def board(self, device: Any) -> Voyage:
+        """Comes to `device`, unless it is under way on another already."""
+        if self._given is None:
+            fleet, self.device = self.fleet, device
+            self._given = list(map(self._own, fleet.leaves_on(device), fleet.blueprint.slots))
+            if self.clock < 0:
+                self.run = self.call(fleet.stages.begin)
+            else:
+                self.run = fleet.state.treedef.unflatten(fleet.state.take(self.slab))
+        return self
+
+    def call(self, stage: Stage, *controls: Any, block: PyTree = None) -> PyTree:
+        assert self._given is not None
+        packed = self.programs.packed(Controls(len(self.slab.tiles), *controls))
+        totals = self.totals if stage.totals else None
+        program = self.programs.compile(stage, self.device).result()
+        return program(Arguments(self._given, jax.tree.leaves(self.run), packed, block, totals))
+
+    def advance(self, until: int, halted: Callable[[], Any], block: PyTree = None) -> None:
+        """Calls short enough for Ctrl-C and time limits. Whatever happens, a run is evaluated at its start."""
+        fleet, programs, slab = self.fleet, self.programs, self.slab
+        while ((going := not halted()) and self.clock < until) or self.clock < 0:
+            end = min(until, self.clock + call_steps(programs, len(slab.tiles))) if going else 0
+            first = int(np.searchsorted(fleet.marks, self.clock, "right"))
+            marks = fleet.marks[first : min(first + programs.marks, int(np.searchsorted(fleet.marks, end)) + 1)]
+            end, began = min(end, int(marks[-1])) if len(marks) else end, time.perf_counter()
+            self.run, records, steps = self.call(fleet.stages.advance, self.clock, end, len(marks), marks, block=block)
+            steps = max(1, int(np.asarray(steps).sum()))  # waits for the device
+            programs.tile_step_seconds, self.clock = (time.perf_counter() - began) / steps, end
+            for table, new in zip(jax.tree.leaves(fleet.records), jax.tree.leaves(records)):
+                table[slab.rows, first : first + len(marks)] = slab.unpack(new)[:, : len(marks)]
+            if self.status.all():
+                return
+
+    @property
+    def status(self) -> np.ndarray:
+        assert self.run is not None
+        return self.slab.unpack(self.run.status)
+
+    def park(self) -> None:
+        fleet, rows = self.fleet, self.slab.rows
+        fleet.state.put(self.slab, self.run)
+        fleet.clock[rows], fleet.status[rows], fleet.concluded[rows] = self.clock, self.status, False
+
+    def measured(self) -> Outcome:
+        assert self.fleet.stages.conclude is not None
+        return self.call(self.fleet.stages.conclude)
+
+    def doubts(self, outcome: Outcome) -> bool:
+        """Whether a run seems to have diverged only beside its first batch's loss, which may be unusually low."""
+        assert self.run is not None
+        changed = judged_status(outcome, self.run.first_loss) != np.asarray(outcome.status)
+        return not self.fleet.job.problem.knows_loss and bool(self.slab.unpack(changed).any())
+
+    def settle(self, outcome: Outcome, at_start: Outcome | None) -> None:
+        assert self.run is not None and self.fleet.outcomes is not None
+        first_loss = self.run.first_loss if at_start is None else at_start.values["loss"]
+        self.fleet.outcomes.put(self.slab, outcome._replace(status=judged_status(outcome, first_loss)))
+        self.fleet.concluded[self.slab.rows] = True
+
+    def _own(self, leaf: Any, slot: Any) -> Any:
+        if not isinstance(leaf, Column):
+            return leaf
+        by_tile = self.programs.by_tile(slot)
+        places = self.fleet.job.places[leaf.dim][self.slab.tiles[:, 0] if by_tile else self.slab.rows]
+        return self.slab.pack(leaf.values, leaf.index[places], by_tile)
+
+
+class Errand(NamedTuple):
+    """What the scheduler asks of one fleet in a round."""
+
+    fleet: Fleet
+    limit: int
+    mine: np.ndarray  # the runs that this process takes
+    halted: Callable[[], Any]

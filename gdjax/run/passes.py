@@ -1,0 +1,67 @@
+"""A pass over streamed data: what one block adds to it, and the point that it is made at."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gdjax.data.chunks import rows_of, share_of
+from gdjax.data.source import Totals, whole
+from gdjax.pytree import PyTree
+from gdjax.run.measure import GRADIENT_SIZES, tested_loss
+from gdjax.run.objective import Inputs
+from gdjax.run.outcome import reported_names, reported_point
+from gdjax.run.problem import Problem
+from gdjax.run.step import Run, move, solution
+
+OnRows = Callable[[PyTree, Array], Totals]  # of some rows and the number of the first
+
+
+def for_step(problem: Problem, run: Run, clock: Array) -> OnRows:
+    """What the next full-batch step will ask for."""
+    x, inputs = move(problem, run, clock + 1).x, problem.inputs(run.riders, clock + 1)
+    return lambda rows, first: Totals(problem.loss.value_and_grad(x, inputs.for_chunk(first), rows, None), None)
+
+
+def for_review(problem: Problem, run: Run, clock: Array) -> OnRows:
+    return _measuring(problem, solution(problem, run), problem.inputs(run.riders), problem.form.needs)
+
+
+def for_report(problem: Problem, run: Run, clock: Array) -> OnRows:
+    return _measuring(problem, reported_point(problem, run)[0], problem.inputs(run.riders), reported_names(problem))
+
+
+def block_totals(problem: Problem, on_rows: OnRows, first_row: Array) -> Totals:
+    """The share of the totals from the block in `problem.data`, which starts at `first_row`."""
+    block, rows = problem.data.block, rows_of(whole(problem.data))
+    length, size = jax.tree.leaves(block)[0].shape[:2]
+    count = jnp.minimum((rows - first_row) // size, length)
+
+    def part(index: Array, kept: int) -> Totals:
+        batch = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False)[:kept], block)
+        return share_of(on_rows(batch, first_row + index * size), kept, rows, problem.loss.reduction)
+
+    def add(kept: int, index: Array, sums: Totals) -> Totals:
+        return jax.tree.map(jnp.add, sums, part(index, kept))
+
+    sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: part(count, size)))
+    sums = lax.fori_loop(0, count, lambda index, sums: add(size, index, sums), sums)
+    if not rows % size:
+        return sums
+    return lax.cond(count < length, lambda: add(rows % size, count, sums), lambda: sums)
+
+
+def _measuring(problem: Problem, x: PyTree, inputs: Inputs, names: Any) -> OnRows:
+    tested, reported = tested_loss(problem), problem.reported_loss or problem.loss
+    with_gradient = any(name in names for name in GRADIENT_SIZES)
+    with_value = not with_gradient or "aux" in names or tested is not reported
+
+    def on_rows(rows: PyTree, first: Array) -> Totals:
+        given = x, inputs.for_chunk(first), rows, None
+        return Totals(tested.value_and_grad(*given) if with_gradient else None, reported.value(*given) if with_value else None)
+
+    return on_rows

@@ -1,0 +1,67 @@
+"""Decides whether a call's data is streamed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax.data.arrays import as_arrays, is_listed_array
+from gdjax.data.batches import Batches
+from gdjax.data.source import Source
+from gdjax.data.stream import Stream
+from gdjax.engine.site import Site
+from gdjax.pytree import PyTree, tree_bytes
+from gdjax.run.tracing import is_tracing
+from gdjax.solve.call import Call, local_devices
+from gdjax.solve.settings import DEFAULT_STEPS
+
+MAPPED_BYTES = 2**28  # a smaller memmap is simply read
+COUNTED_BATCHES = 10_000  # or ten budgets, if that is more; a longer source is taken to be endless
+
+
+def with_sources(call: Call) -> Call:
+    """The call with its data as an open `Source` if it is to be streamed, and its `val_data` in memory."""
+    data, val_data = _as_source(call.data, call), call.val_data
+    steps = call.steps if isinstance(call.steps, int) else DEFAULT_STEPS
+    most = None if call.epochs is not None else max(COUNTED_BATCHES, 10 * steps)
+    if isinstance(data, Source):
+        if is_tracing():
+            raise TypeError("Streamed data needs Python between blocks, so it cannot be used inside jit, vmap or grad.")
+        data.close()
+        data.open(most)
+    if isinstance(val_data, Source):
+        raise TypeError("val_data is held in memory. Pass its arrays or its batches as they are.")
+    if _yields_batches(val_data):
+        val_data = jax.tree.map(lambda *rows: np.concatenate(rows), *(as_arrays(b, "val_data") for b in val_data))
+    return call._replace(data=data, val_data=val_data)
+
+
+def _as_source(data: PyTree, call: Call) -> PyTree:
+    if _yields_batches(data):
+        return Batches(data)
+    leaves = jax.tree.leaves(data, is_leaf=is_listed_array)
+    size = tree_bytes([leaf for leaf in leaves if isinstance(leaf, np.ndarray)])
+    if size <= MAPPED_BYTES or is_tracing() or not all(hasattr(leaf, "shape") for leaf in leaves):
+        return data
+    too_large = size > _room() // 3
+    if call.batch_size is None and call.chunk_size is None and size > _room():
+        raise MemoryError(
+            f"data holds {size / 1e9:.1f} GB, more than the device has, and a full batch is never split unasked. "
+            "Pass batch_size or chunk_size, and it will be streamed."
+        )
+    splits = call.batch_size is not None or call.chunk_size is not None
+    return Stream(data) if splits and (too_large or any(isinstance(leaf, np.memmap) for leaf in leaves)) else data
+
+
+def _room() -> int:
+    import psutil
+
+    return Site(local_devices()).hardware.memory or int(psutil.virtual_memory().total)
+
+
+def _yields_batches(data: Any) -> bool:
+    opaque = jax.tree_util.all_leaves([data]) and not hasattr(data, "shape") and not isinstance(data, str | range)
+    return opaque and isinstance(data, Iterable)

@@ -39,10 +39,10 @@ def main() -> int:
     verdicts = {}
     for name in options.scripts or SCRIPTS:
         script, began = importlib.import_module(f"experiments.theory.{name}"), time.perf_counter()
-        jax.config.update("jax_enable_x64", getattr(script, "FLOAT64", True))
         key = jax.random.fold_in(jax.random.key(options.seed), zlib.crc32(name.encode()))  # the same alone or in a list
         lab = Lab(key, options.quick, options.out, options.wine, options.fashion_mnist)
-        verdicts[name] = [found.unjudged() if found.timed and lab.quick else found for found in script.run(lab)]
+        with jax.enable_x64(getattr(script, "FLOAT64", True)):
+            verdicts[name] = [found.unjudged() if found.timed and lab.quick else found for found in script.run(lab)]
         print(f"{name}: {tally(verdicts[name])} ({time.perf_counter() - began:.0f} s)", file=sys.stderr, flush=True)
 
     everything = [found for group in verdicts.values() for found in group]

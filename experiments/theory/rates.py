@@ -16,10 +16,11 @@ FACTOR = (9 / 11) ** 2  # ((kappa - 1) / (kappa + 1))^2
 def expected_gap(problem, rule, lab: Lab) -> dict[str, np.ndarray]:
     """SGD's gap, averaged over seeds, when each row adds noise of variance 1 to the gradient."""
     for_noise, for_run = lab.keys(2)
-    noisy = gd.problems.noisy(problem, 1.0, key=for_noise, rows=256)
+    noisy = gd.problems.noisy(problem, 1.0, key=for_noise, rows=64)
     # A noisy run's own history holds batch losses, so all the rows serve again as val_data.
     rows = {"data": noisy.data, "val_data": noisy.data, "batch_size": 1, "sampling": "replacement"}
-    runs = gd.sweep(noisy.loss, noisy.start, rule, steps=STEPS, seeds=100 if lab.quick else 400, key=for_run, **rows)
+    seeds = 100 if lab.quick else 400
+    runs = gd.sweep(noisy.loss, noisy.start, rule, steps=STEPS, record_every=100, seeds=seeds, key=for_run, **rows)
     return {"step": runs.history["step"][0], "loss": runs.history["val_loss"].mean(axis=0)}
 
 
@@ -74,7 +75,7 @@ def run(lab: Lab) -> Iterator[Verdict]:
             law = f"$k^{{{fit.slope:.2f}}}$" if exponent else f"${fit.factor:.4f}^k$"
             panel.loglog(k, gap, color=COLOURS[name], lw=2, label=f"{name}: {law}")
             theory = gap[-1] * ((k / k[-1]) ** exponent if exponent else FACTOR ** (k - k[-1]))
-            first = 30 if exponent else 0
-            panel.loglog(k[first:], theory[first:], label="theory's slope" if name == "SGD" else None, **THEORY)
+            shown = k >= (100 if exponent else 5)
+            panel.loglog(k[shown], theory[shown], label="theory's slope" if name == "SGD" else None, **THEORY)
             panel.set(xlabel="step k", ylabel="expected gap", title=kind)
         panels[2].set_ylim(1e-8, 1)

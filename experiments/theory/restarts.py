@@ -35,21 +35,20 @@ def run(lab: Lab) -> Iterator[Verdict]:
     }
     energies = {}
     for name, problem in problems.items():
-        seeds = 1000 if name.startswith("Lennard") else 200
-        energies[name] = gd.sweep(problem.loss, problem.init, seeds=seeds, steps=1000, key=key, record_every=0).loss
-        yield near(f"{name}: best of {seeds:,} restarts", problem.minimum, np.nanmin(energies[name]), within=1e-6)
+        energies[name] = gd.sweep(problem.loss, problem.init, seeds=300, steps=1000, key=key, record_every=0).loss
+        yield near(f"{name}: best of 300 restarts", problem.minimum, np.nanmin(energies[name]), within=1e-6)
 
     with lab.figure("restarts", 3) as (plane, spread, odds):
         ends, starts = np.array(humps.minimizers), basins.history["params"][:, 0]
         nearest = np.linalg.norm(basins.params[:, None] - ends, axis=2).argmin(axis=1)
-        plane.scatter(*starts.T, c=nearest, s=9, cmap="Greys", vmin=-1, vmax=3.5, linewidths=0)
+        plane.scatter(*starts.T, c=nearest, s=9, cmap="Greys", vmin=-1.8, vmax=3.5, linewidths=0)
         plane.plot(*ends.T, "*", color=COLOURS["GD"], ms=14, mec="white")
         plane.set(xlabel="x", ylabel="y", title="Himmelblau: GD's starts, shaded by their end")
         cluster = "Lennard-Jones, 13 atoms"
-        spread.hist(energies[cluster], np.arange(-45, -30, 0.25), color=COLOURS["LBFGS"], label="LBFGS")
+        spread.hist(energies[cluster], np.arange(-45, -34, 0.25), color=COLOURS["LBFGS"], label="LBFGS")
         spread.axvline(problems[cluster].minimum, label="global minimum", **THEORY)
         spread.set(xlabel="final energy", ylabel="runs", title=cluster)
-        tries = np.geomspace(1, 1000, 100)
+        tries = np.geomspace(1, 300, 100)
         for name, dash in zip(list(problems)[2:], DASHES):
             share = np.mean(energies[name] < problems[name].minimum + 1e-5)
             odds.semilogx(

@@ -23,7 +23,7 @@ def run(lab: Lab) -> Iterator[Verdict]:
     for name, size in BATCHES.items():
         batches = {"batch_size": size, "sampling": "replacement", "data": problem.data, "key": for_run, "stop": ()}
         recording = {"steps": steps, "record_every": 1, "record_params": True}
-        runs = gd.sweep(problem.loss, start, rule, seeds=100 if size else 1, **recording, **batches)
+        runs = gd.sweep(problem.loss, start, rule, seeds=400 if size else 1, **recording, **batches)
         paths[name] = runs.history["params"]
         # The loss is quadratic, so its gap over all the rows follows from the path.
         errors = paths[name] - problem.minimizers[0]
@@ -34,7 +34,7 @@ def run(lab: Lab) -> Iterator[Verdict]:
         times[name] = seconds(solve) / many
 
     drift = np.linalg.norm(paths["SGD"].mean(axis=0) - paths["GD"][0], axis=1).max()
-    yield at_most("SGD's mean path over 100 seeds strays from GD's, 7 long, by", 0.5, drift)
+    yield at_most("SGD's mean path over 400 seeds strays from GD's, 7 long, by", 0.5, drift)
     floors = {name: gap[-100:].mean() for name, gap in gaps.items()}
     yield near(
         "At one rate, a batch of 32 lowers SGD's final gap by a factor of",

@@ -89,13 +89,12 @@ def _batch_size(noise: GradientNoise | None) -> tuple[int | None, list[str]]:
     if noise is None:
         return None, []
     if noise.rows <= FEW_ROWS:
-        return None, [f"with only {noise.rows:,} rows, exact gradients are cheap"]
+        return None, [f"with no more than {FEW_ROWS:,} rows, exact gradients are cheap"]
     if noise.critical_batch_size > noise.rows / 8:
         return None, ["any batch much smaller than the data would be mostly noise"]
     size = 2 ** math.ceil(math.log2(max(noise.critical_batch_size, SMALLEST_BATCH)))
-    if size == SMALLEST_BATCH:
-        return size, ["there is little noise to average for now, but a smaller batch would be mostly overhead"]
-    return size, [f"averaging more than about {noise.critical_batch_size:.0f} rows stops paying for now"]
+    why = f"batches beyond {math.ceil(noise.critical_batch_size)} stop paying for now"
+    return size, [why + f", but under {SMALLEST_BATCH} a step is mostly overhead" * (size == SMALLEST_BATCH)]
 
 
 def _full_batch_rule(curvature: Curvature, convex: bool) -> tuple[Rule, str]:

@@ -61,9 +61,9 @@ def fit_rate(
 ) -> RateFit:
     """Fits the gap `loss - minimum` to a "power" law or a "geometric" rate, by default whichever fits better.
 
-    `history` is a `Result`, `Runs`, a history mapping, or losses at `steps` (by default 0, 1, 2, ...). Several runs are
-    averaged first, which gives the expected gap. Points lost in rounding are dropped, and so is the first tenth of the
-    steps, unless `window=(first, last)` says which to use.
+    `history` is a `Result`, `Runs`, a history mapping, or losses at `steps` (by default 0, 1, 2, ...). A sweep's
+    seeds are averaged first, which gives the expected gap. Points lost in rounding are dropped, and so is the first
+    tenth of the steps, unless `window=(first, last)` says which to use.
 
     >>> round(fit_rate([8, 4, 2, 1, 0.5]).factor, 6)
     0.5
@@ -95,6 +95,9 @@ def _line(model: str, steps: np.ndarray, logs: np.ndarray) -> RateFit:
 
 def _mean_curve(history: Any, steps: Any) -> tuple[np.ndarray, np.ndarray, Any]:
     """The steps that every run reached, the mean loss at each, and the limits of the losses' dtype."""
+    for name, values in getattr(history, "coords", {}).items():
+        if name != "seed" and isinstance(values, np.ndarray) and (values != values[:1]).any():
+            raise ValueError(f"These runs differ in {name}, so their mean has no one rate. Pick with sel({name}=...).")
     losses = getattr(history, "history", history)
     if isinstance(losses, Mapping):
         if "loss" not in losses:

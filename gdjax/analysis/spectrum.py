@@ -86,7 +86,7 @@ class Curvature:
             lines += ["some direction curves downward, so the loss is not convex here"]
         elif self.smallest_error > 2 * ROUNDING * self.eps * self.largest:
             lines += [f"the smallest is not told from 0 after {self.products} products; max_products allows more"]
-        else:
+        elif self.largest:
             lines += ["the smallest is 0 to working precision" + "; float64 sees further" * (self.eps > 1e-10)]
         if math.isinf(self.max_rate):
             return "\n  ".join([*lines, "no direction curves upward, so curvature sets no limit on the rate here"])

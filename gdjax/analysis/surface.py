@@ -74,7 +74,7 @@ class Surface:
             raise TypeError(f"Unknown keyword {min(unknown)!r}. The loss takes {', '.join(Options.__annotations__)}.")
         if (reduction := options.get("reduction", "mean")) not in ("mean", "sum"):
             raise ValueError(f"reduction must be 'mean' or 'sum', but is {reduction!r}.")
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, data))):
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, data, jnp.zeros(())))):
             raise TypeError("gd.analysis decides on the host when to stop. Call it outside jit, vmap and grad.")
         if data is not None:
             count_rows(data := as_arrays(data, "data"), "data")
@@ -159,12 +159,15 @@ class Surface:
 
     def check_reduction(self) -> None:
         """Splitting rows scales a gradient wrongly if a sum was declared a mean, or the reverse."""
-        rows = np.arange(min(self.rows, 4))
-        once, twice = (self.on_rows(np.tile(rows, n)) for n in (1, 2))
-        single, double = (dataclasses.replace(s, chunk_size=None).evaluate(self.x)[0] for s in (once, twice))
-        other, ratio = ("sum", 2) if self.reduction == "mean" else ("mean", 1)
-        if single and abs(double / single - ratio) < 1e-3:
-            raise ValueError(f"reduction is {self.reduction!r}, but the loss is a {other} over rows. Pass {other!r}.")
+        copies = [self.on_rows(np.tile(np.arange(min(self.rows, 4)), n)).data for n in (1, 2, 3)]
+        one, two, three = map(
+            float, jax.jit(lambda x, copies: [self.call(x, c) for c in copies])(self.trainable, copies)
+        )
+        adds_up = abs(three - 2 * two + one) < 0.02 * abs(two - one) and abs(two - one) > 0.02 * abs(one)
+        if self.reduction == "mean" and adds_up:
+            raise ValueError("reduction is 'mean', but the loss is a sum over rows. Pass 'sum'.")
+        if self.reduction == "sum" and abs(two - 2 * one) > 0.04 * abs(one):
+            raise ValueError("reduction is 'sum', but the loss does not double on doubled rows. Write it as a mean.")
 
 
 def generator(key: Array | None) -> np.random.Generator:

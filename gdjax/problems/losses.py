@@ -14,9 +14,10 @@ from gdjax.pytree import PyTree
 
 def predict(params: PyTree, x: Any) -> Array:
     """x @ w + b. With one feature, x may be a vector and w a number."""
-    if isinstance(params, dict) or (isinstance(params, tuple) and len(params) != 2):
+    paired = isinstance(params, tuple | list)
+    if isinstance(params, dict) or (paired and len(params) != 2):
         raise TypeError(f"A linear model's params are an array w or a pair (w, b), but are {params!r:.100}.")
-    w, b = params if isinstance(params, tuple) else (params, 0)
+    w, b = params if paired else (params, 0)
     w = jnp.atleast_1d(as_float(w))
     x, b = jnp.asarray(x).astype(w.dtype), jnp.asarray(b).astype(w.dtype)
     table = x[:, None] if x.ndim == 1 else x

@@ -71,7 +71,7 @@ def logistic_regression(x: Any, y: Any, *, l2: float = 1e-3, intercept: bool = F
         chances = special.expit(design @ w)
         return (design.T * chances * (1 - chances)) @ design / rows + l2 * np.eye(size)
 
-    found = optimize.minimize(value_and_grad, np.zeros(size), jac=True, hess=hessian, method="trust-exact", tol=1e-12)
+    found = optimize.minimize(value_and_grad, np.zeros(size), jac=True, hess=hessian, method="trust-ncg", tol=1e-12)
     return Problem(
         "logistic_regression",
         loss,

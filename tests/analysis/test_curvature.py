@@ -145,6 +145,8 @@ def test_a_changed_global_is_seen():
         (summed, {"tol": -1}, "tol must be"),
         (summed, {"batch_size": 4}, "Unknown keyword 'batch_size'"),
         (summed, {"chunk_size": 16}, "the loss is a sum over rows"),
+        (lambda w, b: summed(w, b) + w @ w, {"chunk_size": 16}, "the loss is a sum over rows"),
+        (lambda w, b: summed(w, b) + w @ w, {"chunk_size": 16, "reduction": "sum"}, "does not double"),
         (summed, {"data": (X, Y[1:])}, "same first axis"),
         (summed, {"data": (X, np.where(np.arange(50) == 7, np.nan, Y))}, r"data\[1\] has a NaN .* row 7"),
         (lambda w, b: w, {}, r"one real number, but returns float32\[3\]"),
@@ -159,4 +161,6 @@ def test_bad_input_is_named(loss, changes, message):
 
 def test_a_traced_call_is_refused():
     with pytest.raises(TypeError, match="outside jit"):
-        jax.jit(lambda x: analysis.curvature(jnp.square, x, key=KEY))(1.0)
+        jax.jit(lambda a: analysis.curvature(lambda x: a * x * x, 1.0, key=KEY))(1.0)
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.vmap(lambda x: analysis.curvature(jnp.square, x, key=KEY))(np.ones(2))

@@ -68,7 +68,7 @@ def test_a_rules_state_is_counted():
 @pytest.mark.parametrize("unroll", [1, 3, True])
 def test_every_iteration_of_a_scan_is_counted(unroll):
     def loss(w):
-        return jnp.sum(jax.lax.scan(lambda h, _: (h @ w, None), w, length=8, unroll=unroll)[0])
+        return jnp.sum(jax.lax.scan(lambda h, _: (h @ w, None), w, length=8, unroll=unroll)[0] ** 2)
 
     assert analysis.step_cost(loss, np.ones((64, 64))).flops == pytest.approx(8 * 3 * 2 * 64**3, rel=0.03)
 

@@ -31,6 +31,13 @@ def test_runs_are_averaged_over_the_steps_that_all_reached():
     assert fit.window == (5, 800) and fit.slope == pytest.approx(-1) and fit.misfit < 1e-9
 
 
+def test_a_sweep_is_fitted_one_setting_at_a_time():
+    runs = gd.sweep(lambda x: x * x / 2, 1.0, gd.GradientDescent(gd.Axis("lr", [0.1, 0.2])))
+    assert analysis.fit_rate(runs.sel(lr=0.2)).factor == pytest.approx(0.64, rel=1e-4)
+    with pytest.raises(ValueError, match="differ in lr"):
+        analysis.fit_rate(runs)
+
+
 def test_a_wrong_minimum_is_noticed():
     assert "stopped falling" in repr(analysis.fit_rate(1 + 0.9**K))
     with pytest.raises(ValueError, match="the loss reached"):

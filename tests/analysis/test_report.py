@@ -40,7 +40,7 @@ def test_large_data_gets_a_batch_and_a_rate_that_batches_survive():
     ("make", "rule", "remark"),
     [
         (problems.rosenbrock, gd.Momentum, "sweep rates and seeds"),
-        (lambda: problems.least_squares([[1, 2], [2, 4]], [1, 0]), gd.FastGradient, "only 2 rows"),
+        (lambda: problems.least_squares([[1, 2], [2, 4]], [1, 0]), gd.FastGradient, "exact gradients are cheap"),
         (lambda: problems.quadratic(1), gd.GradientDescent, "no momentum"),
     ],
 )

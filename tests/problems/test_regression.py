@@ -25,6 +25,10 @@ def test_targets_may_be_a_vector_or_a_column(loss, w, y, expected, column):
     assert float(jax.jit(loss)((w, 0.5), (X, y[:, None] if column else y))) == pytest.approx(expected, rel=1e-5)
 
 
+def test_the_pair_may_be_a_list():
+    assert p.squared_error([W[:, 0], 0.5], (X, Y)) == p.squared_error((W[:, 0], 0.5), (X, Y))
+
+
 def test_one_feature_may_be_a_vector_with_an_integer_weight():
     assert float(p.squared_error(2, (np.array([0.5, 1.5]), np.array([1, 5])))) == 1
 

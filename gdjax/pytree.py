@@ -178,9 +178,12 @@ def tree_dot(a: PyTree, b: PyTree) -> Array:
 
 
 def tree_norm(tree: PyTree) -> Array:
-    """The Euclidean norm, with a derivative of 0 rather than NaN at 0."""
-    square = tree_dot(tree, tree)
-    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+    """The Euclidean norm, whose squares neither overflow nor underflow. Its derivative at 0 is 0, not NaN."""
+    tiny = float(jnp.finfo(real_dtype(tree)).tiny)
+    peak = jnp.clip(jax.lax.stop_gradient(tree_max(jax.tree.map(abs, tree))), 4 * tiny, 0.25 / tiny)
+    scaled = tree_scale(1 / peak, tree)
+    square = tree_dot(scaled, scaled)
+    return jnp.where(square == 0, 0, peak * jnp.sqrt(jnp.where(square == 0, 1, square)))
 
 
 def tree_sub(a: PyTree, b: PyTree) -> PyTree:

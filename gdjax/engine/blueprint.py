@@ -18,12 +18,10 @@ from gdjax.data.source import Totals, whole
 from gdjax.engine.cost import Cost
 from gdjax.engine.job import Job
 from gdjax.pytree import Column, PyTree, Record, is_key, tree_bytes
-from gdjax.rules.base import Rule
 from gdjax.rules.selection import Pinned
 from gdjax.run.objective import batch_name
 from gdjax.run.problem import Origin, Problem
 from gdjax.run.step import begin, judge, move, review, solution
-from gdjax.run.stopping import Criterion
 from gdjax.run.tracing import closed_fingerprint
 
 CACHED = 64  # blueprints, each with its compiled programs
@@ -97,16 +95,20 @@ class Blueprint:
         return Cost().add(jaxpr, shared, times), Cost().add(jaxpr, [True] * len(shared), times)
 
 
-def blueprint_of(job: Job) -> tuple[Blueprint, list[Any]]:
-    """The job's blueprint, and the leaves that fill its slots."""
+def drafted(job: Job) -> tuple[Blueprint, list[Any]]:
+    """A new blueprint for the job, and the leaves that fill its slots."""
     leaves, treedef = jax.tree.flatten((job.problem, job.origin))
     pairs = [_slotted(leaf, job.cohort_dims) for leaf in leaves]
-    fresh = Blueprint(treedef, tuple(slot for slot, _ in pairs))
-    key: Hashable = treedef
+    return Blueprint(treedef, tuple(slot for slot, _ in pairs)), [leaf for _, leaf in pairs]
+
+
+def blueprint_of(job: Job) -> tuple[Blueprint, list[Any]]:
+    """Like `drafted`, but the blueprint is that of an earlier job if one was alike."""
+    fresh, leaves = drafted(job)
+    key: Hashable = fresh.treedef
     if has_user_code((job.problem.rule, job.problem.stop)):
-        rest = jax.tree.structure((job.problem.replace(rule=None, stop=()), job.origin))
-        key = rest, job.problem.rule.traits[:3], rule_fingerprint(fresh)
-    return cached((key, fresh.slots), lambda: fresh), [leaf for _, leaf in pairs]
+        key = jax.tree.structure((job.problem.replace(rule=None, stop=()), job.origin)), rule_fingerprint(fresh)
+    return cached((key, fresh.slots), lambda: fresh), leaves
 
 
 def has_user_code(node: Any) -> bool:
@@ -122,7 +124,11 @@ def has_user_code(node: Any) -> bool:
 
 def rule_fingerprint(blueprint: Blueprint) -> Hashable:
     """What the rule and the criteria compute."""
+    closed, shapes = rule_trace(blueprint)
+    return closed_fingerprint(closed), jax.tree.structure(shapes), blueprint.problem.rule.traits[:3]
 
+
+def rule_trace(blueprint: Blueprint) -> Any:
     def every_hook(problem: Problem, origin: Origin) -> PyTree:
         run = begin(problem, origin)
         if problem.streamed:
@@ -130,9 +136,7 @@ def rule_fingerprint(blueprint: Blueprint) -> Hashable:
         run = judge(problem, move(problem, run, run.steps), run.loss, run.grad, run.steps)
         return review(problem, run, jnp.asarray(True)), solution(problem, run)
 
-    closed, shapes = blueprint.abstractly(every_hook)
-    kinds = jax.tree.leaves(blueprint.problem.rule, is_leaf=lambda node: isinstance(node, Rule | Criterion))
-    return closed_fingerprint(closed), jax.tree.structure(shapes), tuple(type(kind).__name__ for kind in kinds)
+    return blueprint.abstractly(every_hook)
 
 
 def cached(key: Hashable, make: Callable[[], T]) -> T:

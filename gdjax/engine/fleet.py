@@ -25,6 +25,7 @@ from gdjax.pytree import Column, PyTree, tree_bytes
 from gdjax.run.outcome import Outcome, conclude, judged_status
 from gdjax.run.status import RUNNING
 
+REPLAN_SECONDS = 0.02  # of estimated waste, below which a narrower plan is not worth compiling
 RESIDENT_BYTES = 2**12  # a larger shared array is put on each device once, and not sent with every call
 
 
@@ -98,7 +99,13 @@ class Fleet:
         plan, workers = self.plans[-1][1], self.site.hardware.workers
         cohort = -(-len(rows) // len(np.unique(rows // self.job.cohort)))
         together = min(cohort if plan.shares else len(rows), -(-len(rows) // workers))
-        if filled(together, plan.width) <= 0.6 and (better := self._plan(len(rows), cohort)).width < plan.width:
+        idle = 1 - filled(together, plan.width)
+        seconds = 1e-9 * plan.step_nanoseconds * (self.job.budget - step) * len(self.slabs(rows)[0].tiles)
+        if (
+            idle >= 0.4
+            and idle * seconds >= REPLAN_SECONDS
+            and (better := self._plan(len(rows), cohort)).width < plan.width
+        ):
             self.plans.append((step, better))
 
     def slabs(self, rows: np.ndarray) -> list[Slab]:

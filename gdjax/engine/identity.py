@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.engine.blueprint import blueprint_of, has_user_code, rule_fingerprint
+from gdjax.engine.blueprint import drafted, has_user_code, rule_fingerprint
 from gdjax.engine.job import Job
 from gdjax.pytree import Column, Record, is_key
 from gdjax.run.tracing import Traced
@@ -36,7 +36,7 @@ def _parts(job: Job) -> dict[str, Any]:
         "args": [loss.args for loss in losses],
         "metrics": (problem.metrics, form.signs),
         "start": (job.origin.arrays, job.origin.draw, job.origin.state),
-        "rule": (problem.rule, repr(rule_fingerprint(blueprint_of(job)[0])) if custom else None),
+        "rule": (problem.rule, repr(rule_fingerprint(drafted(job)[0])) if custom else None),
         "stop or keep": (problem.stop, form.keep, form.check_every),
         "key or seeds": problem.streams and (problem.streams.key_data, problem.streams.seed),
         "chunk_size": form.chunk,

@@ -67,9 +67,13 @@ class Programs:
             jitted = self._jitted[stage]
             traced = jitted.trace(self._arguments(stage, device))
             skipped = len(self.plan.leading())
-            self._shapes[stage] = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[skipped:], a.dtype), traced.out_info)
+            self._shapes[stage] = jax.tree.map(
+                lambda a: jax.ShapeDtypeStruct(a.shape[skipped:], a.dtype), traced.out_info
+            )
             # Without a device the arguments are sharded, and jit must see them to know how.
-            self._compiled[stage, device] = threads().submit((lambda: jitted) if device is None else traced.lower().compile)
+            self._compiled[stage, device] = threads().submit(
+                (lambda: jitted) if device is None else traced.lower().compile
+            )
         return self._compiled[stage, device]
 
     def shapes(self, stage: Stage) -> PyTree:
@@ -77,7 +81,7 @@ class Programs:
         return self._shapes[stage]
 
     def _arguments(self, stage: Stage, device: Any) -> Arguments:
-        sharding = device and jax.sharding.SingleDeviceSharding(device)
+        sharding = device and jax.sharding.make_single_device_sharding(device)
 
         def shaped(tree: PyTree, leading: tuple[int, ...] = (), skipped: int = 0) -> PyTree:
             def one(like: Any) -> jax.ShapeDtypeStruct:
@@ -87,7 +91,10 @@ class Programs:
 
         blueprint, leading = self.blueprint, self.plan.leading
         return Arguments(
-            [shaped(slot, () if slot.varies == Varies.NEVER else leading(self.by_tile(slot))) for slot in blueprint.slots],
+            [
+                shaped(slot, () if slot.varies == Varies.NEVER else leading(self.by_tile(slot)))
+                for slot in blueprint.slots
+            ],
             [] if stage == BEGIN else shaped(jax.tree.leaves(blueprint.run), leading()),
             shaped(self.packed(Controls(0))),
             stage.block and shaped(blueprint.data, stage.block, skipped=1),
@@ -103,7 +110,9 @@ class Programs:
             def pick(array: Array) -> Array:
                 return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
-            given = [a if slot.varies == Varies.NEVER else pick(a) for a, slot in zip(arguments.given, self.blueprint.slots)]
+            given = [
+                a if slot.varies == Varies.NEVER else pick(a) for a, slot in zip(arguments.given, self.blueprint.slots)
+            ]
             state, totals = jax.tree.map(pick, (arguments.state, arguments.totals))
             return arguments._replace(given=given, state=state, totals=totals)
 

@@ -27,7 +27,9 @@ def advance(errands: Sequence[Errand], dispatch: Dispatch) -> bool:
         until = limit if limit - earliest < 1.25 * span else earliest + span
         for clock in [earliest] if clocks.max() == earliest else np.unique(clocks[clocks < until]).tolist():
             slabs = fleet.slabs(rows[clocks == clock])
-            tasks += [functools.partial(_advance, functools.partial(Voyage, fleet, s, clock), until, halted) for s in slabs]
+            tasks += [
+                functools.partial(_advance, functools.partial(Voyage, fleet, s, clock), until, halted) for s in slabs
+            ]
     dispatch(tasks)
     return bool(tasks)
 

@@ -65,7 +65,9 @@ def stages_of(job: Job) -> Stages:
         return Stages(Stage(_advance), BEGIN, Stage(_conclude) if measured else None)
 
     def totals(point: Callable[..., Any]) -> Stage:
-        return Stage(_add_up, (point,), (source.block_length(job.pass_order.sampler), job.pass_order.sampler.batch_size))
+        return Stage(
+            _add_up, (point,), (source.block_length(job.pass_order.sampler), job.pass_order.sampler.batch_size)
+        )
 
     if form.sampler is None:
         advance = Stage(_advance, totals=totals(passes.for_step))
@@ -78,7 +80,9 @@ def stages_of(job: Job) -> Stages:
 
 
 def _begin(tile: Tile) -> PyTree:
-    return tile.loop.lift(lambda problem, origin, _: begin(problem, origin))(tile.loop.problem, tile.origin, tile.spread)
+    return tile.loop.lift(lambda problem, origin, _: begin(problem, origin))(
+        tile.loop.problem, tile.origin, tile.spread
+    )
 
 
 def _advance(tile: Tile) -> PyTree:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from gdjax.data.source import SourceError
 from gdjax.engine import pacing
 from gdjax.engine.resident import Dispatch
 from gdjax.engine.stages import Stage
@@ -46,13 +47,17 @@ def _sail(errands: Sequence[Errand], dispatch: Dispatch) -> None:
     slabs = [(e, slab) for e in errands for slab in e.fleet.slabs(np.flatnonzero(e.mine & (e.fleet.clock == clock)))]
     errand_of = {Voyage(errand.fleet, slab, clock): errand for errand, slab in slabs}
     going = _boarded([*errand_of])
-    while going:
+    while True:
         block, until = None, clock + 1
         if job.problem.form.sampler is None:
             _add_up(going, lambda voyage: voyage.fleet.stages.advance, dispatch)
         else:
             assert job.source is not None
-            block, end = job.source.block(job.order, offset + clock + 1, ahead=True)
+            try:
+                block, end = job.source.block(job.order, offset + clock + 1, ahead=True)
+            except SourceError:
+                _park(going if clock >= 0 else [])
+                raise
             until = min(end - 1 - offset, *(_next_boundary(errand_of[voyage], clock) for voyage in going))
         blocks = _copies(block, going)
         dispatch([functools.partial(_advance, v, until, errand_of[v].halted, blocks[v.device]) for v in going])
@@ -61,9 +66,12 @@ def _sail(errands: Sequence[Errand], dispatch: Dispatch) -> None:
         clock, goes_on = until, time.monotonic() < deadline
         left = [v for v in going if goes_on and v.clock == clock < errand_of[v].limit and not v.status.all()]
         if len(left) < len(going) or any(errand_of[voyage].halted() for voyage in left):
-            for voyage in going:
-                voyage.park()
-            return
+            return _park(going)
+
+
+def _park(voyages: Sequence[Voyage]) -> None:
+    for voyage in voyages:
+        voyage.park()
 
 
 def _advance(voyage: Voyage, until: int, halted: Callable[[], Any], block: PyTree, _: Any) -> None:

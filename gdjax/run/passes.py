@@ -62,6 +62,8 @@ def _measuring(problem: Problem, x: PyTree, inputs: Inputs, names: Any) -> OnRow
 
     def on_rows(rows: PyTree, first: Array) -> Totals:
         given = x, inputs.for_chunk(first), rows, None
-        return Totals(tested.value_and_grad(*given) if with_gradient else None, reported.value(*given) if with_value else None)
+        return Totals(
+            tested.value_and_grad(*given) if with_gradient else None, reported.value(*given) if with_value else None
+        )
 
     return on_rows

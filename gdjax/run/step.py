@@ -68,7 +68,8 @@ def begin(problem: Problem, origin: Origin) -> Run:
         memory = rule.start(x)
     else:
         memory = jax.tree.map(jnp.asarray, origin.state.memory)
-        x = rule.feasible(rule.resume(restored(x, origin.state.residual), memory))
+        x = restored(x, origin.state.residual)
+        x = rule.feasible(x if rule.traits.searches else rule.resume(x, memory))  # a trial may be worse than x
     zero, count = jnp.zeros((), form.dtype), jnp.zeros((), jnp.int32)
     return Run(
         x=x,
@@ -206,7 +207,7 @@ def _note_movement(problem: Problem, run: Run, moved: Array) -> Run:
 
 def _stuck(problem: Problem, run: Run) -> Array:
     if problem.rule.traits.searches:
-        return problem.rule.exhausted(run.memory)
+        return problem.rule.exhausted(run.memory) & (run.steps > 0)  # an earlier call may have had another loss
     return jnp.asarray(False) if run.idle is None else run.idle >= IDLE_STEPS
 
 

@@ -94,11 +94,10 @@ def minimize(
         devices: A device to run on, or several to split each batch across.
     """
     arguments = dict(locals())
-    call, execution = Call.of(arguments), Execution.of(arguments)
+    execution, call = Execution.of(arguments), with_sources(Call.of(arguments))
     one_of("diff", diff, (None, "unroll", "implicit"))
     if found := first_in_call(call):
         raise TypeError(f"minimize makes one run, but {found.argument} holds {found.axis!r}. Call sweep instead.")
-    call = with_sources(call)
     job = most_dynamic(lambda dynamic: prepare(call, {}, dynamic))
     if is_tracing():
         return minimize_traced(job, execution, diff)

@@ -85,11 +85,12 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job
         recorded=() if record_every == 0 else recorded,
     )
     traced = {name: functions.trace_metric(name, metric, signature, held_out) for name, metric in metrics.items()}
-    offset = np.int32(0) if call.state is None else call.state.count
     data = data if source is None else source.placeholder
-    problem = Problem(form, loss, reported, traced, rule, stop, data, val_data, streams, offset)
+    problem = Problem(form, loss, reported, traced, rule, stop, data, val_data, streams, settings.offset_of(call))
     if source is not None and any(shape.shape[:1] == (pass_chunk,) for shape in _aux_shapes(loss, passed[0])):
-        raise ValueError("With streamed data, aux is averaged or summed like the loss, so it cannot have an entry a row.")
+        raise ValueError(
+            "With streamed data, aux is averaged or summed like the loss, so it cannot have an entry a row."
+        )
     return Job(problem, origin, choices, budget, record_every, seconds, source)
 
 
@@ -99,7 +100,9 @@ def _as_streamed(call: Call, source: Source) -> Call:
         raise ValueError("Metrics see all their rows at once, so with streamed data they need val_data.")
     if isinstance(source, Batches):
         if call.batch_size not in (None, source.batch_size) or call.chunk_size is not None:
-            raise ValueError(f"data yields its own batches of {source.batch_size}. Leave out batch_size and chunk_size.")
+            raise ValueError(
+                f"data yields its own batches of {source.batch_size}. Leave out batch_size and chunk_size."
+            )
         return call._replace(data=source.sample, batch_size=source.batch_size, sampling="ordered")
     if call.batch_size is None and call.chunk_size is None:
         raise ValueError("A full batch is never split unasked, so streamed data needs batch_size or chunk_size.")

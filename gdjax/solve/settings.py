@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from gdjax.data.sampling import SAMPLINGS, Sampler
-from gdjax.pytree import Column, as_count, as_number, is_key, one_run
+from gdjax.pytree import Column, as_count, as_number, is_key
 from gdjax.rules import LBFGS
 from gdjax.rules.base import Rule
 from gdjax.rules.optax_bridge import as_rule
@@ -56,10 +56,6 @@ def rule_of(call: Call, noisy: bool) -> Rule:
             f"{innermost_name(rule)} compares losses along a line, and with {source} each step sees another loss. "
             "Use the full batch without noise, or a rule such as Adam, Momentum or Prodigy."
         )
-    if any(np.ndim(one_run(value)) for value in _own_numbers(rule)):
-        raise ValueError(
-            f"The numbers of {innermost_name(rule)} must be scalars. To try several, use sweep and an Axis."
-        )
     return rule
 
 
@@ -76,10 +72,16 @@ def budget_of(call: Call, sampler: Sampler | None, rule: Rule) -> int:
             raise ValueError(f"{innermost_name(rule)} was built for {most:,} steps, but the budget is {budget:,}.")
         budget = most if budget is None else budget
     budget = DEFAULT_STEPS if budget is None else budget
-    made = 0 if call.state is None or isinstance(call.state.count, jax.core.Tracer) else int(call.state.count)
+    made = 0 if isinstance(offset := offset_of(call), jax.core.Tracer) else int(offset)
     if made + budget > LAST_STEP:
         raise ValueError(f"The budget is {made + budget:,} steps, and the limit is {LAST_STEP:,}.")
     return budget
+
+
+def offset_of(call: Call) -> Any:
+    """The updates made before this call."""
+    count = getattr(call.state, "count", None)
+    return count if isinstance(count, jax.core.Tracer) else np.int32(0 if count is None else count)
 
 
 def criteria_of(call: Call, noisy: bool) -> tuple[tuple[Criterion, ...], float]:
@@ -151,10 +153,3 @@ def _as_seed(seed: Any) -> Any:
         return seed.astype(np.uint32)
     whole = as_number("seed", seed, lambda v: (v >= 0) & (v < 2**32) & (v == np.floor(v)), "a whole number below 2**32")
     return whole.astype(np.uint32)
-
-
-def _own_numbers(rule: Rule) -> list[Any]:
-    """The innermost rule's learning rate."""
-    while hasattr(rule, "rule"):
-        rule = rule.rule
-    return jax.tree.leaves(getattr(rule, "lr", None))

@@ -63,5 +63,7 @@ def _room() -> int:
 
 
 def _yields_batches(data: Any) -> bool:
-    opaque = jax.tree_util.all_leaves([data]) and not hasattr(data, "shape") and not isinstance(data, str | range)
+    opaque = (
+        not jax.tree_util.is_tree_node(type(data)) and not hasattr(data, "shape") and not isinstance(data, str | range)
+    )
     return opaque and isinstance(data, Iterable)

@@ -14,7 +14,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from gdjax.data.chunks import rows_of
-from gdjax.engine.blueprint import blueprint_of
+from gdjax.engine.blueprint import Blueprint, drafted, has_user_code, rule_trace
 from gdjax.engine.job import Job
 from gdjax.engine.plan import GATHER_BYTES
 from gdjax.engine.spacing import spacing_of
@@ -41,12 +41,15 @@ def minimize_traced(job: Job, execution: Execution, diff: str | None) -> Result:
         raise ValueError(f"{name} needs Python between steps, so it cannot be used inside jit, vmap or grad.")
     if execution.devices and len(execution.devices) > 1:
         job = split_by_rows(job, row_mesh(execution.devices))
-    marks = spacing_of(job, blueprint_of(job)[0], 1).marks(job.budget)
+    blueprint, _ = drafted(job)
+    marks = spacing_of(job, blueprint, 1).marks(job.budget)
     problem, origin = jax.tree.map(_as_array, (job.problem, job.origin))
     solver = _Solver(job.budget, marks, diff)
     if diff == "implicit":
         run, outcome, records = solver.looped(*lax.stop_gradient((problem, origin)))
         outcome = with_implicit_derivative(problem, begin(problem, origin), outcome)
+    elif _closes_over_a_tracer(blueprint):  # which a custom derivative cannot see
+        run, outcome, records = solver.unrolled(problem, origin)
     else:
         run, outcome, records = solver.differentiable(problem, origin)
     return assemble(problem, run, outcome, finished_history(records, marks, run.steps))
@@ -102,6 +105,11 @@ def _outcome(problem: Problem, first: Run, run: Run) -> Outcome:
         suspect = lax.cond(suspect, lambda: diverged(conclude(problem, first).values["loss"]), lambda: False)
     status = jnp.where(outcome.status == RUNNING, Status.MAX_STEPS, outcome.status)
     return outcome._replace(status=jnp.where(suspect, Status.DIVERGED, status).astype(jnp.int32))
+
+
+def _closes_over_a_tracer(blueprint: Blueprint) -> bool:
+    custom = has_user_code((blueprint.problem.rule, blueprint.problem.stop))
+    return custom and any(isinstance(const, jax.core.Tracer) for const in rule_trace(blueprint)[0].consts)
 
 
 def _as_array(leaf: Any) -> Any:

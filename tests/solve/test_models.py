@@ -1,0 +1,107 @@
+"""Parameters of every kind, through minimize and sweep."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gdjax as gd
+from tests.common import assert_same_bits, key, quadratic, regression, squares
+from tests.rules.helpers import import_nnx
+
+
+def test_integers_train():
+    assert gd.minimize(quadratic, 100, gd.GradientDescent(0.002), steps=1).params == np.float32(99.8)
+    start = {"w": jnp.ones(3), "b": gd.Axis("b", [0, 4])}
+    runs = gd.sweep(lambda p: quadratic(p["w"]) + quadratic(p["b"] - 2), start, gd.GradientDescent(0.5), steps=1)
+    assert runs.params["b"].tolist() == [1, 3] and (runs.params["w"] == 0.5).all()
+
+
+def test_complex_parameters():
+    def loss(z):
+        return abs(z - (1 + 2j)) ** 2
+
+    np.testing.assert_allclose(gd.minimize(loss, 0j, gd.GradientDescent(0.25), steps=1).params, 0.5 + 1j, rtol=1e-6)
+    runs = gd.sweep(loss, 0j, gd.GradientDescent(gd.Axis("lr", np.linspace(0.25, 0.5, 40))), steps=1)
+    np.testing.assert_allclose(runs.params[[0, -1]], [0.5 + 1j, 1 + 2j], rtol=1e-6)
+
+
+def test_bfloat16_steps_are_not_rounded_away():
+    one = jnp.ones((), jnp.bfloat16)
+    result = gd.minimize(lambda x: x, one, gd.Adam(1e-3), steps=100, stop=())
+    runs = gd.sweep(lambda x: x, one, gd.Adam(gd.Axis("lr", [1e-3, 2e-3])), steps=100, stop=())
+    assert result.params.dtype == runs.params.dtype == jnp.bfloat16
+    np.testing.assert_allclose(np.float32([result.params, *runs.params]), [0.9, 0.9, 0.8], atol=4e-3)
+
+
+def test_float32_parameters_stay_so_with_x64(x64):
+    result = gd.minimize(quadratic, np.ones(2, np.float32), gd.Adam(0.1), steps=3)
+    assert result.params.dtype == result.loss.dtype == np.float32
+    runs = gd.sweep(quadratic, 1.0, gd.GradientDescent(gd.Axis("lr", np.linspace(0.1, 0.2, 300))), steps=1)
+    np.testing.assert_allclose(runs.params, 1 - runs.coords["lr"], rtol=1e-15)
+
+
+def test_what_cannot_train_comes_back_untouched():
+    start = {"w": jnp.ones(2), "n": jnp.arange(2), "f": jnp.tanh, "s": "text", "none": None, "key": key(3)}
+
+    def loss(p):
+        return quadratic(p["f"](p["w"]) - p["n"].astype(float) / 2)
+
+    swept = gd.sweep(loss, start, gd.Adam(gd.Axis("lr", np.linspace(0.05, 0.1, 30))), steps=500)
+    for params in (gd.minimize(loss, start).params, swept[29].params):
+        np.testing.assert_allclose(params["w"], np.arctanh([0, 0.5]), atol=1e-3)
+        assert (params["f"], params["s"], params["none"], params["n"].tolist()) == (jnp.tanh, "text", None, [0, 1])
+        assert params["key"] == key(3)
+
+
+def test_an_equinox_model_with_dropout(lenient):
+    def draw(key):
+        layers = [eqx.nn.Linear(3, 8, key=key), eqx.nn.Dropout(0.25), eqx.nn.Linear(8, "scalar", key=key)]
+        return eqx.nn.Sequential(layers)
+
+    def loss(model, batch, key, inference):
+        predict = jax.vmap(lambda x, key: eqx.nn.inference_mode(model, inference)(x, key=key))
+        return jnp.mean((predict(batch[0], jax.random.split(key, len(batch[0]))) - batch[1]) ** 2)
+
+    data = regression(96)
+    options = {"args": {"inference": False}, "eval_args": {"inference": True}, "has_key": True, "key": key()}
+    best = gd.sweep(loss, draw, gd.Adam(0.05), data=data, batch_size=32, epochs=30, seeds=2, **options).best()
+    assert best.params.layers[1].p == 0.25 and best.loss < 1.5
+    np.testing.assert_allclose(best.loss, loss(best.params, data, key(9), True), rtol=1e-5)
+
+
+def test_an_nnx_state(lenient):
+    nnx = import_nnx()
+
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.linear, self.scale = nnx.Linear(3, 1, rngs=rngs), nnx.BatchStat(jnp.full((), 2.0))
+
+    graph, state = nnx.split(Model(nnx.Rngs(0)))
+
+    def loss(state, batch):
+        model = nnx.merge(graph, state)
+        return jnp.mean((model.scale[...] * model.linear(batch[0])[:, 0] - batch[1]) ** 2)
+
+    best = gd.sweep(loss, state, gd.Adam(gd.Axis("lr", [1e-4, 0.1])), data=regression(), steps=200).best()
+    assert best.loss < 1.5 and best.params["scale"][...] == 2
+
+
+def test_a_frozen_leaf_counts_in_neither_steps_nor_stopping():
+    start, rule = {"a": jnp.ones(2), "b": jnp.full(2, 1e3)}, gd.Frozen(gd.AdamW(0.05), {"b": True})
+    result = gd.minimize(lambda p: quadratic(p["a"]) + quadratic(p["b"]), start, rule, stop=gd.GradNorm(1e-3))
+    assert result.status == gd.Status.CONVERGED
+    assert_same_bits(result.params["b"], start["b"])
+
+
+@pytest.mark.parametrize("rule", [gd.Adam(gd.InverseSqrt(0.1)), gd.Averaged(gd.Momentum(0.01))])
+def test_a_run_continues_from_its_state(rule):
+    options = {"data": regression(), "batch_size": 10, "key": key()}
+    first = gd.minimize(squares, np.zeros(3), rule, steps=17, **options)
+    second = gd.minimize(squares, first.params, rule, steps=23, state=first.state, **options)
+    unbroken = gd.minimize(squares, np.zeros(3), rule, steps=40, **options)
+    np.testing.assert_allclose(second.params, unbroken.params, rtol=1e-5)
+    assert second.state.count == 40
+    with pytest.raises(ValueError, match="another kind of rule"):
+        gd.minimize(squares, first.params, gd.GradientDescent(0.1), state=first.state, **options)

@@ -15,9 +15,11 @@ from gdjax.run.result import Result
 from gdjax.run.status import Status
 from gdjax.run.stopping import Criterion, GradNorm, LossBelow, Plateau, Reading, Stationary, StepSize, TimeLimit
 from gdjax.solve.axis import Axis
+from gdjax.solve.minima.listing import Minima, Minimum
 from gdjax.solve.minimize import minimize
 from gdjax.solve.pruning import SuccessiveHalving
-from gdjax.solve.runs import Runs
+from gdjax.solve.runs import Runs, load
+from gdjax.solve.search import LogUniform, Uniform, log_range, random_axes, starts_in_box
 from gdjax.solve.sweep import sweep
 
 if TYPE_CHECKING:
@@ -30,9 +32,12 @@ __all__ = [
     "Checkpoint",
     "Criterion",
     "GradNorm",
+    "LogUniform",
     "LossBelow",
     "Maximize",
+    "Minima",
     "Minimize",
+    "Minimum",
     "Plateau",
     "Reading",
     "Result",
@@ -44,11 +49,16 @@ __all__ = [
     "Stream",
     "SuccessiveHalving",
     "TimeLimit",
+    "Uniform",
     "fraction",
+    "load",
+    "log_range",
     "minimize",
     "nonnegative",
     "number",
     "positive",
+    "random_axes",
+    "starts_in_box",
     "static",
     "sweep",
 ]

@@ -104,12 +104,22 @@ class Coordinates(Mapping[str, np.ndarray]):
     def varying(self) -> list[str]:
         return [name for name, codes in self.codes.items() if self.runs and np.ptp(codes)]
 
+    def kinds(self) -> list[str]:
+        """The axes that vary and choose between things, such as rules, and not between sizes or draws."""
+        return [name for name in self.varying() if not self.is_quantity(name) and name not in self.numbered]
+
+    def families(self, names: Sequence[str]) -> np.ndarray:
+        """Like `groups`, but by label: two trials that drew the same value are of one family."""
+        levels = {name: self.levels(name) for name in names}
+        labels, codes = ({name: pair[side] for name, pair in levels.items()} for side in (0, 1))
+        return dataclasses.replace(self, labels=labels, codes=codes).groups(names)
+
     def named(self, names: str | Iterable[str] | None) -> list[str]:
         """The axes that `names` mean, with those that move with them. "seed" may be missing."""
         wanted = [names] if isinstance(names, str) else list(names or ())
         for name in wanted:
             if name != "seed" and name not in self.dims and name not in self.dims.values():
-                raise ValueError(f"over names {name!r}, but the axes are {', '.join(map(repr, self))}.")
+                raise ValueError(f"There is no axis {name!r}, only {', '.join(map(repr, self))}.")
         return [name for name, dim in self.dims.items() if dim in {self.dims.get(w, w) for w in wanted}]
 
     def groups(self, names: Iterable[str]) -> np.ndarray:

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from gdjax.pytree import PyTree
 from gdjax.run.result import Result
+from gdjax.solve.frames import history_frame, runs_frame
 from gdjax.solve.minima.finding import find_minima
 from gdjax.solve.minima.listing import Minima
 from gdjax.solve.replay import replay
+from gdjax.solve.saving.archive import FilePath
+from gdjax.solve.saving.tables import load_table, save_table
 from gdjax.solve.summary import summary_html, summary_lines
 from gdjax.solve.table import Part, Table, one_result
 
-__all__ = ["Part", "Runs"]
+if TYPE_CHECKING:
+    import pandas
+
+__all__ = ["Part", "Runs", "load"]
 
 
 class Runs(Table):
@@ -46,7 +53,8 @@ class Runs(Table):
                 then compared by those, and by nothing else.
             again: For a loaded table, its functions and data, as in `rerun`.
         """
-        return find_minima(self, tol, invariant, again)
+        with jax.enable_x64(self._recipe.x64):
+            return find_minima(self, tol, invariant, again)
 
     def rerun(
         self, index: int, *, record_every: int | None = None, record_params: bool = False, **again: Any
@@ -56,11 +64,37 @@ class Runs(Table):
         A loaded table is given its functions and data `again`, under their names in `sweep`.
         """
         original, (part, row) = self[index], self._locate(index)
-        job = self._recipe.jobs(again)[part]
-        result = one_result(replay(job, self._parts[part].layout, row, record_every, record_params), 0, original.coords)
+        group = self._parts[part]
+        with jax.enable_x64(self._recipe.x64):
+            job = self._recipe.jobs(again)[part].only(group.in_job(row))
+            layout = group.layout._replace(limits=group.layout.limits[row : row + 1])
+            columns = replay(job, layout, 0, record_every, record_params)
+        result = one_result(columns, 0, original.coords)
         if np.asarray(result.loss).tobytes() != np.asarray(original.loss).tobytes() or result.steps != original.steps:
             raise RuntimeError(
                 f"Run {index} ended at loss {result.loss} after {result.steps:,} steps, and not at {original.loss} "
                 f"after {original.steps:,} as before. The loss, the data, a library's version or the hardware differs."
             )
         return result.replace(status=original.status)
+
+    def to_pandas(self, *, params: bool = False) -> pandas.DataFrame:
+        """A row for each run: its axes, status, steps and final values, and if asked a column for each parameter."""
+        return runs_frame(self, params)
+
+    def history_to_pandas(self, *, params: bool = False) -> pandas.DataFrame:
+        """A row for each point of each run's history: the run's index, its axes, the step and what was recorded."""
+        return history_frame(self, params)
+
+    def save(self, path: FilePath) -> None:
+        """Writes the table to one file, for `load`. If that fails, a file already there is left as it was."""
+        save_table(self, path)
+
+
+def load(path: FilePath, like: PyTree = None) -> Runs:
+    """The table that `Runs.save` wrote. Nothing in the file is imported or run.
+
+    Args:
+        like: The sweep's start, or anything of its structure, to lend the parameters their classes and functions.
+            Without it a model object comes back as nested dicts.
+    """
+    return Runs(*load_table(path, like))

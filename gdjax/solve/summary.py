@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from gdjax.run.status import FAILED, Status
 from gdjax.solve.coordinates import ABSENT, Coordinates, plain
 from gdjax.solve.ranking import Standings, objective_axis
 from gdjax.solve.table import Table
-from gdjax.solve.wording import counted, html_report
+from gdjax.solve.wording import counted, format_labels, html_report
 
 FAMILIES = 6  # kinds of run whose failures are described one by one, at most
 LEADERS = 5  # settings in a notebook's table
@@ -65,26 +64,17 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-def _kinds(coords: Coordinates) -> list[str]:
-    """The axes that choose between things, such as rules, and not between sizes or draws."""
-    return [name for name in coords.varying() if not coords.is_quantity(name) and name not in coords.numbered]
-
-
 def _where(coords: Coordinates, failed: np.ndarray) -> str:
     """For each kind of run that failed, the value at which failure starts."""
-    kinds, places = _kinds(coords), []
-    family = coords.groups(kinds)
+    kinds, places = coords.kinds(), []
+    family = coords.families(kinds)
     if failed.all() or len(failing := np.unique(family[failed])) > FAMILIES:
         return ""
     for members in (np.flatnonzero(family == each) for each in failing):
         labels = coords.at(members[0])
-        words = [_kind_words(name, labels[name]) for name in kinds if name in labels]
+        words = [format_labels(labels, kinds)] * any(name in labels for name in kinds)
         places.append(", ".join(words + _threshold(coords.take(members), failed[members])))
     return f" ({'; '.join(places)})" if all(places) else ""
-
-
-def _kind_words(name: str, label: Any) -> str:
-    return label if isinstance(label, str) else format_coords({name: label})
 
 
 def _threshold(coords: Coordinates, failed: np.ndarray) -> list[str]:
@@ -138,7 +128,7 @@ def _edge(coords: Coordinates, standings: Standings, name: str) -> str:
     if not coords.is_quantity(name) or name in coords.restarts:
         return ""
     best, (labels, places) = standings.order[0], coords.levels(name)
-    family, run = coords.groups(_kinds(coords)), standings.first_run[best]
+    family, run = coords.families(coords.kinds()), standings.first_run[best]
     tried = np.unique(places[(family == family[run]) & (places != ABSENT)])
     tied = standings.order[standings.mean[standings.order] == standings.mean[best]]
     tied = standings.first_run[tied][family[standings.first_run[tied]] == family[run]]

@@ -18,6 +18,7 @@ from gdjax.solve.coordinates import Coordinates
 from gdjax.solve.ranking import Standings, comparable_metric, costs_of, standings
 from gdjax.solve.recipe import Recipe
 from gdjax.solve.replay import Layout
+from gdjax.solve.wording import counted
 
 
 class Part(NamedTuple):
@@ -25,6 +26,10 @@ class Part(NamedTuple):
 
     result: Result  # whose arrays have one entry a run
     layout: Layout
+    rows: np.ndarray | None = None  # of the job, for each run; None if they are all here, in order
+
+    def in_job(self, rows: Any) -> Any:
+        return rows if self.rows is None else self.rows[rows]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -49,9 +54,11 @@ class Table:
         if isinstance(index, str):
             return self.coords[index] if index in self.coords else self.metric(index)
         if isinstance(index, slice) or np.ndim(index):
-            chosen = np.arange(len(self))[index if isinstance(index, slice) else np.asarray(index)]
+            chosen = np.arange(len(self))[index if isinstance(index, slice) else _as_indices(index)]
             return dataclasses.replace(self, coords=self.coords.take(chosen), _index=self._index[chosen])
-        part, row = self._locate(operator.index(index))
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"There is no run {index}: the table has {counted(len(self), 'run')}.")
+        part, row = self._locate(index)
         return one_result(self._parts[part].result, row, self.coords.at(index))
 
     @functools.cached_property
@@ -91,13 +98,23 @@ class Table:
     @functools.cached_property
     def history(self) -> dict[str, PyTree]:
         """Arrays with a line for each run. Slots that a run never reached hold NaN."""
-        slots = max(len(part.result.history.get("step", [[]])[0]) for part in self._parts)
+        return {name: self.curve(name) for name in self.recorded}
+
+    @property
+    def recorded(self) -> list[str]:
+        """The names in `history`."""
+        return list(self._parts[0].result.history)
+
+    def curve(self, name: str) -> PyTree:
+        """One entry of `history`, without gathering the others."""
+        require_recorded(name, self.recorded)
+        slots = max(part.result.history["step"].shape[1] for part in self._parts)
 
         def padded(array: np.ndarray) -> np.ndarray:
             extra = [(0, 0), (0, slots - array.shape[1]), *[(0, 0)] * (array.ndim - 2)]
             return array if array.shape[1] == slots else np.pad(array, extra, constant_values=np.nan)
 
-        return self._column(lambda result: jax.tree.map(padded, result.history))
+        return self._column(lambda result: result.history[name], lambda tree: jax.tree.map(padded, tree))
 
     @property
     def counts(self) -> dict[Status, int]:
@@ -108,12 +125,17 @@ class Table:
     def plan(self) -> str:
         """How the runs were laid out, a line for each compiled group."""
 
-        def line(part: Part) -> str:
+        def line(part: Part, runs: int) -> str:
             first, *later = part.layout.plans
             changes = "".join(f"; of {plan.width} after step {step:,}" for step, plan in later)
-            return f"{len(part.result.loss):,} runs on {first[1]}{changes}"
+            return f"{counted(runs, 'run')} on {first[1]}{changes}"
 
-        return "\n".join(map(line, self._parts))
+        return "\n".join(line(self._parts[part], len(runs)) for part, runs, _ in self._pieces())
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """The versions, the device and the precision that made these runs."""
+        return self._recipe.provenance(self._parts[0].layout.plans[0][1].backend)
 
     def metric(self, name: str) -> np.ndarray:
         """The column of "loss", "val_loss", "grad_norm", "steps", "status" or a metric."""
@@ -183,15 +205,27 @@ class Table:
             if len(runs):
                 yield part, runs, self._index[runs] - self._starts[part]
 
-    def _column(self, get: Callable[[Result], PyTree]) -> PyTree:
+    def _column(self, get: Callable[[Result], PyTree], fit: Callable[[PyTree], PyTree] = lambda tree: tree) -> PyTree:
         if len(self._parts) == 1 or not len(self):
             return rows_at(get(self._parts[0].result), self._index)
         pieces = list(self._pieces())
-        trees = [rows_at(get(self._parts[part].result), rows) for part, _, rows in pieces]
+        trees = [fit(rows_at(get(self._parts[part].result), rows)) for part, _, rows in pieces]
         try:
             return rows_at(jax.tree.map(_joined, *trees), np.argsort(np.concatenate([runs for _, runs, _ in pieces])))
         except ValueError:
             raise ValueError("These runs differ in shape, so they form no column. Use sel first, or runs[i].") from None
+
+
+def require_recorded(name: str, recorded: Sequence[str]) -> None:
+    if name not in recorded:
+        others = f"only {', '.join(map(repr, recorded))}" if recorded else "nor anything else, as record_every was 0"
+        hint = " Pass record_params=True, to the call or to rerun." if name == "params" else ""
+        raise ValueError(f"The history holds no {name!r}, {others}.{hint}")
+
+
+def _as_indices(index: Any) -> np.ndarray:
+    array = np.asarray(index)
+    return array if array.size else array.astype(int)  # NumPy makes floats of an empty list
 
 
 def _is_array(leaf: Any) -> bool:
@@ -211,13 +245,17 @@ def _spoilt(status: Any, val_loss: Any) -> Any:
     return (status == Status.NONFINITE) | (False if val_loss is None else ~np.isfinite(val_loss))
 
 
+def _on_device(leaf: Any) -> Any:
+    """A float64 array stays in NumPy while JAX would round it to 32 bits."""
+    fits = isinstance(leaf, np.ndarray | np.number) and jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
+    return jax.numpy.array(leaf) if fits else leaf
+
+
 def one_result(columns: Result, row: int, coords: dict[str, Any]) -> Result:
     result = rows_at(columns, row)
     status, remarks = Status(int(result.status)), columns.remarks
     return result.replace(
-        params=jax.tree.map(
-            lambda leaf: jax.numpy.array(leaf) if isinstance(leaf, np.ndarray | np.number) else leaf, result.params
-        ),
+        params=jax.tree.map(_on_device, result.params),
         status=status,
         steps=int(result.steps),
         remarks=Remarks(coords, remarks.limits, remarks.note if _spoilt(status, result.val_loss) else ""),

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gdjax.run.result import format_coords
 
 
 def counted(count: int, one: str, many: str | None = None) -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def format_labels(labels: Mapping[str, Any], names: Sequence[str]) -> str:
+    """A run's labels on these axes, as in "adam, lr=0.1": a word speaks for itself."""
+    present = (name for name in names if name in labels)
+    return ", ".join(labels[n] if isinstance(labels[n], str) else format_coords({n: labels[n]}) for n in present)
 
 
 def html_report(lines: Sequence[str], rows: Sequence[Sequence[str]], footer: Sequence[str] = ()) -> str:

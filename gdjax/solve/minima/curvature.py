@@ -20,6 +20,7 @@ from gdjax.rules.selection import filled
 from gdjax.run.problem import Problem
 from gdjax.run.tracing import equations
 from gdjax.solve.implicit import _plain
+from gdjax.solve.recipe import at_rows
 
 DENSE_SIZE = 256  # parameters, up to which the whole Hessian is formed
 KRYLOV_SIZE = 96  # directions that stand for a larger one
@@ -49,7 +50,7 @@ def examine(job: Job, rows: np.ndarray, x: PyTree, riders: list[Any]) -> Verdict
 
     def batch(first: int) -> Verdict:
         at = np.minimum(np.arange(first, first + size), len(rows) - 1)
-        own = [column.values[column.index[job.places[column.dim][rows[at]]]] for column in columns]
+        own = at_rows(job, columns, rows[at])
         return jax.device_get(_judge_all(treedef, shared, own, *jax.tree.map(lambda a: a[at], (x, riders))))
 
     with jax.default_matmul_precision("highest"):

@@ -56,7 +56,7 @@ def find_minima(table: Table, tol: float | None, invariant: Invariant, again: Ma
         if len(order):
             params = rows_at(table._parts[part].result.params, rows[order])
             candidates, follows[runs[order]], dropped = _screened(
-                table, jobs[part], runs[order], rows[order], params, tol, invariant
+                table, jobs[part], runs[order], table._parts[part].in_job(rows[order]), params, tol, invariant
             )
             found.append(candidates)
             left_out |= {reason: left_out.get(reason, 0) + count for reason, count in dropped.items() if count}

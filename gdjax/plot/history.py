@@ -1,0 +1,101 @@
+"""Recorded values against the step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from gdjax.plot import canvas
+from gdjax.plot.pivot import Names, checked, line_axes, line_label, others, pivot, value_label
+from gdjax.run.result import Result
+from gdjax.run.status import Status
+from gdjax.solve.runs import Runs
+from gdjax.solve.table import require_recorded
+
+MAX_LINES, MAX_CROSSES = 32, 200
+HEADROOM = 100  # times the highest first value, above which a run that blows up leaves the picture
+
+
+def curves(
+    runs: Runs | Result,
+    metric: str = "loss",
+    by: Names = None,
+    ax: Axes | None = None,
+    *,
+    over: Names = "seed",
+    label: str | None = None,
+) -> Axes:
+    """A recorded value against the step, for one `Result` or a table. `label` goes before each line's own.
+
+    Each line is the median over `over`, in a band that holds the middle 80% of the runs. There is one for each value
+    of `by`, at the best value of any other axis. A run that finished early keeps its last value in the median, and
+    one that failed leaves it at a cross.
+    """
+    if metric == "params":
+        raise ValueError("curves draws numbers. For the parameters' path, use gd.plot.paths.")
+    if isinstance(runs, Result):
+        require_recorded(metric, list(runs.history))
+        steps, values = (np.atleast_2d(np.asarray(runs.history[name], float)) for name in ("step", metric))
+        failed = np.atleast_1d(np.asarray(runs.status) >= Status.DIVERGED)
+        ax, ylabel = canvas.axes_or_new(ax), canvas.literal(metric)
+        drawn = [_draw_band(ax, steps, values, failed, {"label": label and canvas.literal(label)})]
+    else:
+        require_recorded(metric, checked(runs).recorded)
+        lines = line_axes(runs.coords, by, others(runs.coords, [], over))
+        ranker = metric if runs.signs.get(metric) and metric != "loss" else None
+        table, ylabel = pivot(runs, lines, ranker, over), value_label(runs, metric, lines, over)
+        entries = np.sort(np.argsort(table.rank, kind="stable")[:MAX_LINES])
+        colours = canvas.colours(len(entries), len(lines) == 1 and runs.coords.is_quantity(lines[0]))
+        ax, named, drawn = canvas.axes_or_new(ax), canvas.thinned(len(entries), canvas.LEGEND_ENTRIES), []
+        for number, (entry, colour) in enumerate(zip(entries, colours)):
+            own = runs[table.of_run == entry]
+            words = filter(None, [label and canvas.literal(label), line_label(runs.coords, table.run[entry], lines)])
+            style = {"color": colour, "label": ", ".join(words) or None if number in named else None}
+            drawn.append(_draw_band(ax, own.curve("step"), own.curve(metric), own.status >= Status.DIVERGED, style))
+        if len(entries) < len(table.run):
+            ax.set_title(f"The best {len(entries)} of {len(table.run):,} settings", fontsize="medium")
+    _fit_height(ax, np.array([first for first, _ in drawn]), np.concatenate([line for _, line in drawn]))
+    ax.set(xlabel="step", ylabel=ylabel)
+    canvas.add_legend(ax)
+    return ax
+
+
+def _draw_band(
+    ax: Axes, steps: np.ndarray, values: np.ndarray, failed: np.ndarray, style: dict[str, Any]
+) -> tuple[float, np.ndarray]:
+    """Draws one setting, from arrays with a line for each run. Returns the median's first value, and all of them."""
+    last = (~np.isnan(steps)).sum(axis=1).clip(min=1) - 1
+    slots, each = np.arange(last.max() + 1), np.arange(len(steps))
+    marks = np.fmax.reduce(steps[:, slots], axis=0)
+    if ((steps[:, slots] != marks) & (slots < last[:, None])).any():
+        raise ValueError("These runs were recorded at different steps, so they form no band. Set record_every.")
+    held = np.take_along_axis(values, np.minimum(slots, last[:, None]), axis=1)
+    held = np.where(np.isfinite(held) & ~(failed[:, None] & (slots > last[:, None])), held, np.nan)
+    low, median, high = quantiles = np.full((3, len(slots)), np.nan)
+    some = ~np.isnan(held).all(axis=0)
+    if some.any():
+        quantiles[:, some] = np.nanquantile(held[:, some], [0.1, 0.5, 0.9], axis=0)
+    colour = ax.plot(marks, median, marker="." if len(slots) == 1 else "", **style)[0].get_color()
+    if len(steps) > 1:
+        ax.fill_between(marks, low, high, color=colour, alpha=0.2, linewidth=0)
+    if failed.any():
+        ends = each[failed][:MAX_CROSSES]
+        ax.plot(steps[ends, last[ends]], np.full(len(ends), 0.98), "x", c=colour, transform=ax.get_xaxis_transform())
+    return median[0], median
+
+
+def _fit_height(ax: Axes, firsts: np.ndarray, values: np.ndarray) -> None:
+    """Keeps a run that blew up from flattening the others."""
+    if not np.isfinite(firsts).any() or not np.isfinite(values).any():
+        return
+    first, lowest, highest = np.nanmax(firsts), np.nanmin(values), np.nanmax(values)
+    if canvas.is_wide(values):
+        ax.set_yscale("log")
+        if highest > HEADROOM * first > 0:
+            least = values[values > 0].min()
+            ax.set_ylim(least / (HEADROOM * first / least) ** 0.05, HEADROOM * first)
+    elif lowest < 0 and highest - lowest > HEADROOM * -lowest:  # a steep start above a negative floor
+        ax.set_yscale("symlog", linthresh=-lowest)
+        ax.set_ylim(bottom=1.2 * lowest)

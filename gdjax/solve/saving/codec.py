@@ -1,0 +1,180 @@
+"""Turns values into JSON and arrays, and back. Decoding imports nothing, and calls nothing that a file names.
+
+A value is a JSON scalar, a list, or an object whose "is" says what it stands for.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gdjax.pytree import Record, is_key
+from gdjax.rules.selection import Pinned, pinned
+from gdjax.solve.axis import Axis
+from gdjax.solve.saving.template import Template, branches, is_leaf, name_of
+
+AXIS_FIELDS = ("name", "dim", "entries", "stack", "labels")
+MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": collections.OrderedDict}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Unsaved:
+    """Stands where a saved tree had a function or another object that is not data."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: not saved>"
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.arrays: list[np.ndarray] = []
+        self.template: Template | None = None  # the parameters that the next values belong to
+        self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}  # holding each value keeps its id from being reused
+
+    def __call__(self, value: Any) -> Any:
+        if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
+            return value
+        if type(value) is list:
+            return [*map(self, value)]
+        if isinstance(value, np.ndarray | np.generic | jax.Array | Axis):
+            if id(value) not in self._seen:
+                encoded = self._axis(value) if isinstance(value, Axis) else self._array(value)
+                self._seen[id(value)] = value, encoded | {"id": len(self._seen)}
+            return self._seen[id(value)][1]
+        if type(value) in (float, complex):
+            return {"is": type(value).__name__, "text": repr(value)}
+        if type(value) is tuple:
+            return {"is": "tuple", "items": self(list(value))}
+        if type(value) in MAPPINGS.values():
+            return {"is": type(value).__name__, "keys": self(list(value)), "items": self(list(value.values()))}
+        if isinstance(value, Pinned):
+            return {"is": "pinned", "tree": self(value.tree)}
+        like = self.template and self.template.path_of(value)
+        if is_leaf(value):
+            return {"is": "unsaved", "name": value.name if isinstance(value, Unsaved) else name_of(value), "like": like}
+        keys, children = branches(value)[:2]
+        node = {"is": "node", "module": type(value).__module__, "name": type(value).__qualname__, "like": like}
+        statics = {name: vars(value)[name] for name in value.static_names} if isinstance(value, Record) else {}
+        return node | {"keys": self(keys), "items": self(children), "statics": self(statics)}
+
+    def _axis(self, axis: Axis) -> dict[str, Any]:
+        return {"is": "axis"} | {name: self(getattr(axis, name)) for name in AXIS_FIELDS}
+
+    def _array(self, value: Any) -> dict[str, Any]:
+        if is_key(value):
+            return {"is": "key", "impl": str(jax.random.key_impl(value)), "data": self(jax.random.key_data(value))}
+        array = np.asarray(value)
+        if array.dtype == object:
+            return {"is": "labels", "items": [self(_as_label(label)) for label in array.flat]}
+        # NumPy's format does not know bfloat16 and its kin, so their bits travel as unsigned integers.
+        exotic = array.dtype.isbuiltin == 2
+        self.arrays.append(array.view(f"u{array.itemsize}") if exotic else array)
+        kind = "jax" if isinstance(value, jax.Array) else "scalar" if isinstance(value, np.generic) else "numpy"
+        about = {"dtype": array.dtype.name if exotic else None, "weak": getattr(value, "weak_type", False)}
+        return {"is": "array", "file": len(self.arrays) - 1, "kind": kind} | about
+
+
+class Decoder:
+    def __init__(self, read: Callable[[int], np.ndarray]) -> None:
+        self.template: Template | None = None
+        self.whole = True  # falls when something could not be made as it was
+        self._read = read
+        self._seen: dict[int, tuple[Any, bool]] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return [*map(self, value)] if isinstance(value, list) else value
+        if "id" not in value:
+            return self._made(value)
+        if value["id"] not in self._seen:  # one axis in two places must stay one object
+            before, self.whole = self.whole, True
+            self._seen[value["id"]] = self._made(value), self.whole
+            self.whole = before
+        made, whole = self._seen[value["id"]]
+        self.whole &= whole
+        return made
+
+    def _made(self, value: dict[str, Any]) -> Any:
+        match kind := value["is"]:
+            case "float" | "complex":
+                return float(value["text"]) if kind == "float" else complex(value["text"])
+            case "tuple":
+                return tuple(self(value["items"]))
+            case "dict" | "OrderedDict":
+                return MAPPINGS[kind](zip(self(value["keys"]), self(value["items"]), strict=True))
+            case "labels":
+                return np.fromiter(self(value["items"]), object, len(value["items"]))
+            case "key":
+                return jax.random.wrap_key_data(self(value["data"]), impl=value["impl"])
+            case "array":
+                return self._array(value)
+            case "pinned":
+                return pinned("A saved mask", self(value["tree"]))
+            case "axis":
+                axis = object.__new__(Axis)
+                vars(axis).update({name: self(value[name]) for name in AXIS_FIELDS})
+                return axis
+            case "unsaved" | "node":
+                return self._object(value)
+        raise ValueError(f"unknown kind of value, {kind!r}")
+
+    def _array(self, value: dict[str, Any]) -> Any:
+        array = self._read(value["file"])
+        array = array.view(jnp.dtype(value["dtype"])) if value["dtype"] else array
+        if value["kind"] == "jax":
+            return jnp.asarray(array.item() if value["weak"] and not array.ndim else array)
+        return array[()] if value["kind"] == "scalar" else array
+
+    def _object(self, value: dict[str, Any]) -> Any:
+        """Made like the template's if there is one, and else of a known class, and else as a dict."""
+        if self.template and value["like"] in self.template.nodes:
+            like = self.template.nodes[value["like"]]
+            return like if value["is"] == "unsaved" else branches(like)[2].unflatten(self(value["items"]))
+        if value["is"] == "unsaved":
+            self.whole = False
+            return Unsaved(value["name"])
+        fields = dict(zip(self(value["keys"]), self(value["items"]), strict=True))
+        made = _rebuilt(_known_class(value["module"], value["name"]), fields | self(value["statics"]))
+        self.whole &= made is not None
+        return fields if made is None else made
+
+
+def _as_label(label: Any) -> Any:
+    if type(label) is tuple:
+        return tuple(map(_as_label, label))
+    return (
+        label
+        if label is None or type(label) in (bool, int, float, str) or isinstance(label, np.generic)
+        else str(label)
+    )
+
+
+def _known_class(module: str, name: str) -> type | None:
+    """A class that is loaded already. gdjax's own may have moved to another module since the file was written."""
+    moved = [other for other in list(sys.modules) if other.startswith("gdjax.")] if module.startswith("gdjax.") else []
+    found = (getattr(sys.modules.get(place), "__dict__", {}).get(name) for place in (module, *moved))
+    return next((cls for cls in found if isinstance(cls, type)), None)
+
+
+def _rebuilt(cls: Any, fields: dict[str, Any]) -> Any:
+    """A record or a named tuple with these fields, which may lack those that have defaults; or else None."""
+    if cls and issubclass(cls, Record):
+        names = [field.name for field in dataclasses.fields(cls)]
+        defaults = {f.name: f.default for f in dataclasses.fields(cls) if f.default is not dataclasses.MISSING}
+        if set(defaults | fields) == set(names):
+            return object.__new__(cls).replace(**defaults | fields)
+    elif cls and issubclass(cls, tuple) and hasattr(cls, "_field_defaults"):
+        fields = vars(cls).get("_field_defaults", {}) | fields
+        if set(fields) == set(names := getattr(cls, "_fields", ())):
+            return tuple.__new__(cls, map(fields.__getitem__, names))
+    return None

@@ -1,0 +1,21 @@
+site_name: gdjax
+site_description: Gradient descent in JAX, with fast and repeatable sweeps.
+theme:
+  name: material
+  font: false
+markdown_extensions: [tables, pymdownx.superfences]
+validation:
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options: { show_source: false, heading_level: 3, show_root_toc_entry: false, force_inspection: true }
+nav:
+  - index.md
+  - Solving: [rules.md, lbfgs.md, stopping.md, data.md, derivatives.md]
+  - Sweeping: [sweeps.md, restarts.md, results.md, reproducibility.md, scaling.md]
+  - Understanding: [analysis.md, measured.md, performance.md]
+  - Extending: [writing-a-rule.md, optax.md, architecture.md]
+  - Reference: [api.md, limits.md]

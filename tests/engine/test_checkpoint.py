@@ -1,0 +1,111 @@
+import json
+import os
+import shutil
+import time
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gdjax as gd
+from tests.common import assert_same_bits, finished, key, python, quadratic, regression, squares
+from tests.engine import long_sweep
+
+KILLS = int(os.environ.get("GDJAX_KILLS", 4))
+CALL = {
+    "loss": squares,
+    "start": np.zeros(3),
+    "rule": gd.Adam(0.1),
+    "data": regression(),
+    "batch_size": 10,
+    "steps": 20,
+}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def latest(folder):
+    return max((int(path.name) for path in folder.glob("*") if path.name.isdigit()), default=0)
+
+
+def test_a_larger_budget_continues_to_the_bits_of_an_unbroken_call(tmp_path):
+    options = {"record_every": 40}
+    long_sweep.sweep(130, checkpoint=tmp_path, **options)
+    resumed, unbroken = long_sweep.sweep(300, checkpoint=tmp_path, **options), long_sweep.sweep(300, **options)
+    assert_same_bits(long_sweep.columns(resumed), long_sweep.columns(unbroken))
+    before = contents(tmp_path)
+    assert_same_bits(long_sweep.sweep(300, checkpoint=tmp_path, **options).params, unbroken.params)
+    with pytest.raises(ValueError, match="past this call's budget"):
+        long_sweep.sweep(200, checkpoint=tmp_path, **options)
+    assert contents(tmp_path) == before
+
+
+def test_minimize_resumes_after_a_time_limit(tmp_path):
+    def solve(**options):
+        start = {"w": jnp.ones(2, jnp.bfloat16), "n": jnp.arange(2)}
+        return gd.minimize(lambda p: quadratic(p["w"].astype(float)), start, gd.Adam(0.01), steps=50, **options)
+
+    assert solve(stop=gd.TimeLimit(0), checkpoint=tmp_path).steps == 0
+    assert_same_bits(solve(stop=(), checkpoint=tmp_path), solve(stop=()))
+
+
+@pytest.mark.parametrize(
+    ("change", "part"),
+    [
+        ({"loss": lambda w, batch: 2 * squares(w, batch)}, "loss"),
+        ({"data": regression(seed=1)}, "data"),
+        ({"rule": gd.Adam(0.2)}, "rule"),
+        ({"rule": gd.NAdam(0.1)}, "rule"),
+        ({"start": np.ones(3)}, "start"),
+        ({"key": key(1)}, "key"),
+        ({"batch_size": 20}, "batch_size"),
+    ],
+)
+def test_another_problems_folder_is_refused_and_left_intact(change, part, tmp_path):
+    gd.minimize(**CALL, key=key(), checkpoint=tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=f"another problem: it differs in its {part}"):
+        gd.minimize(**CALL | {"key": key()} | change, checkpoint=tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_pruning_fixes_the_budget(tmp_path):
+    long_sweep.sweep(32, prune=gd.SuccessiveHalving(), checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="budget"):
+        long_sweep.sweep(64, prune=gd.SuccessiveHalving(), checkpoint=tmp_path)
+
+
+def test_foreign_damaged_and_newer_folders(tmp_path):
+    def solve(folder):
+        return gd.minimize(**CALL, key=key(), checkpoint=folder)
+
+    solve(tmp_path / "run")
+    with pytest.raises(ValueError, match="holds no gdjax checkpoint"):
+        solve(tmp_path)
+    shutil.copytree(tmp_path / "run", tmp_path / "newer")
+    label = tmp_path / "newer" / "gdjax-checkpoint.json"
+    label.write_text(json.dumps(json.loads(label.read_text()) | {"format": 99}))
+    with pytest.raises(ValueError, match="Upgrade gdjax"):
+        solve(tmp_path / "newer")
+    for path in contents(tmp_path / "run" / "1" / "runs"):
+        path.write_bytes(path.read_bytes()[:10])
+    with pytest.raises(ValueError, match="damaged"):
+        solve(tmp_path / "run")
+
+
+def test_a_killed_sweep_resumes_to_the_bits_of_an_unbroken_one(tmp_path):
+    folder, output, rng = tmp_path / "runs", tmp_path / "table.npz", np.random.default_rng(0)
+    for kill in range(KILLS):
+        done, process = latest(folder), python(Path(long_sweep.__file__), output, folder)
+        while latest(folder) == done and process.poll() is None:
+            time.sleep(0.002)
+        while kill % 2 and not any(folder.glob("*tmp*")) and process.poll() is None:  # until a write is under way
+            time.sleep(0.001)
+        time.sleep(rng.uniform(0, 0.01))
+        process.kill()
+        assert process.wait() == -9, process.stdout.read()
+    finished(python(Path(long_sweep.__file__), output, folder))
+    assert_same_bits(dict(np.load(output)), long_sweep.columns(long_sweep.pruned()))

@@ -1,0 +1,43 @@
+"""Real processes, joined on loopback."""
+
+import socket
+import time
+
+import numpy as np
+
+from tests.common import assert_same_bits, finished, python
+from tests.engine import long_sweep
+from tests.engine.test_checkpoint import latest
+
+
+def start_two(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = [(tmp_path / f"{rank}.npz", tmp_path / "runs", port, 2, rank) for rank in (0, 1)]
+    return [python(long_sweep.__file__, *each, JAX_PLATFORMS="cpu") for each in arguments]
+
+
+def test_two_processes_give_the_one_process_table_and_survive_a_death(tmp_path):
+    first, second = start_two(tmp_path)
+    try:
+        while latest(tmp_path / "runs") < 3:
+            assert first.poll() is None, first.stdout.read()
+            time.sleep(0.01)
+        second.kill()
+        first.communicate(timeout=120)
+    finally:
+        first.kill(), second.kill()
+    assert first.returncode != 0 and not (tmp_path / "0.npz").exists()
+
+    reached = latest(tmp_path / "runs")
+    alone = python(long_sweep.__file__, tmp_path / "alone.npz", tmp_path / "runs")
+    while latest(tmp_path / "runs") < reached + 2:
+        assert alone.poll() is None, alone.stdout.read()
+        time.sleep(0.01)
+    alone.kill(), alone.wait()
+
+    for process in start_two(tmp_path):
+        finished(process)
+    plain = {f"plain {name}": column for name, column in long_sweep.columns(long_sweep.sweep(300)).items()}
+    for rank in (0, 1):
+        assert_same_bits(dict(np.load(tmp_path / f"{rank}.npz")), plain | long_sweep.columns(long_sweep.pruned()))

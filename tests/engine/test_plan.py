@@ -1,0 +1,76 @@
+"""Plans for machines that are not at hand, and what a plan may not change."""
+
+import numpy as np
+import pytest
+
+import gdjax as gd
+from gdjax.engine import pacing, site
+from gdjax.engine.cost import Cost
+from gdjax.engine.parking import slabs_of
+from gdjax.engine.plan import Work, make_plan
+from gdjax.engine.site import Hardware
+from tests.common import assert_same_bits, draw_network, himmelblau, key, network, regression
+
+TINY = Cost(elementwise=3, largest=2, scratch=100)
+NETWORK = Cost(elementwise=2e4, shared_products=3e7, own_products=4e5, largest=10**5, scratch=10**6)
+GPU = Hardware("gpu", 1, 2**30)
+
+
+def work(runs, cost, state_bytes, cohort=None):
+    return Work(runs, cohort or runs, cost, cost, state_bytes, 0, 0)
+
+
+@pytest.mark.parametrize("cores", [1, 2, 16, 64])
+@pytest.mark.parametrize("job", [work(100_000, TINY, 60), work(64, NETWORK, 2 * 10**6, cohort=16)])
+def test_every_core_gets_a_slab(job, cores):
+    plan = make_plan(job, Hardware("cpu", cores, 0), None)
+    slabs = slabs_of(np.arange(job.runs), job.cohort, plan, cores)
+    assert len(slabs) >= cores and plan.tiles * plan.width * job.state_bytes <= 2**25
+    assert set(np.concatenate([slab.rows for slab in slabs])) == set(range(job.runs))
+
+
+def test_a_shared_tile_holds_one_cohort():
+    job = work(60, NETWORK, 10**5, cohort=20)
+    plan = make_plan(job, Hardware("cpu", 2, 0), None)
+    live = np.flatnonzero(np.random.default_rng(0).random(60) < 0.7)
+    tiles = np.concatenate([slab.tiles for slab in slabs_of(live, 20, plan, 2)])
+    assert plan.shares and plan.width > 1 and not np.ptp(tiles // 20, axis=1).any() and set(tiles.ravel()) == set(live)
+
+
+def test_a_gpu_gets_wide_tiles_within_its_memory():
+    small, large = make_plan(work(10_000, TINY, 60), GPU, None), make_plan(work(10_000, NETWORK, 2 * 10**6), GPU, None)
+    assert small.width == 10_000 and small.burst > 1 and not small.fused and small.axis == 0
+    assert 16 < large.width and large.width * 3 * 2 * 10**6 < GPU.memory
+
+
+def restarts(**options):
+    starts = gd.Axis("start", np.random.default_rng(0).normal(size=(150, 2)))
+    rule = gd.Momentum(gd.Axis("lr", [1e-3, 3e-3, 1.0]))
+    return gd.sweep(himmelblau, starts, rule, steps=203, stop=gd.GradNorm(1e-2), record_every=50, **options)
+
+
+def training():
+    options = {"data": regression(), "batch_size": 10, "epochs": 3, "seeds": 3, "key": key(), "record_every": 7}
+    return gd.sweep(network, draw_network, gd.Adam(gd.Axis("lr", [0.01, 0.02])), stop=gd.Plateau(2), **options)
+
+
+@pytest.mark.parametrize("call", [restarts, training])
+def test_the_gpu_plan_gives_the_same_answers_on_a_cpu(call, monkeypatch):
+    wanted = call()
+    monkeypatch.setattr(site, "_hardware", lambda devices: GPU)
+    found = call()
+    assert "gpu" in found.plan and (found.status == wanted.status).all() and (found.steps == wanted.steps).mean() > 0.99
+    np.testing.assert_allclose(found.history["loss"][:, :2], wanted.history["loss"][:, :2], rtol=1e-2, atol=1e-4)
+
+
+@pytest.mark.parametrize("call", [restarts, training])
+def test_where_python_looks_in_changes_no_bit(call, monkeypatch):
+    wanted = call()
+    for name in ("FIRST_CALL", "CALL", "ROUND", "ROUND_OVERHEAD", "PARKING_PER_RUN", "PARKING_PER_BYTE"):
+        monkeypatch.setattr(pacing, name, 0)
+    found = call()
+    assert_same_bits((found.params, found.steps, found.history), (wanted.params, wanted.steps, wanted.history))
+
+
+def test_the_width_can_be_seen_and_set():
+    assert "tiles of 7" in restarts(width=7).plan

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs bench
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python experiments/demo.py
@@ -14,6 +14,12 @@ lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --strict --quiet
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m experiments.benchmarks
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,1 @@
+"""Times gdjax beside what an expert would write by hand."""

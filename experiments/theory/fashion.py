@@ -76,5 +76,6 @@ def run(lab: Lab) -> Iterator[Verdict]:
         tuning.legend(ncols=2, loc="lower left")
         final.plot([], "o", color=NEUTRAL, label="gdjax")
         final.plot([], "s", color=NEUTRAL, mfc="none", label="optax")
+        final.legend(loc="lower center")
         final.set_xticks(range(len(RULES)), RULES, fontsize=8.5)
         final.set(xlabel="rule", ylabel="test accuracy, %", title=f"{SEEDS} seeds at the best rate")

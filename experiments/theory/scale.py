@@ -27,7 +27,8 @@ def run(lab: Lab) -> Iterator[Verdict]:
     with tempfile.TemporaryDirectory(dir=lab.out) as folder:
         data, moments = _write(for_data, Path(folder), rows)
         rule, start = gd.Averaged(gd.GradientDescent(0.2), after=50), np.zeros(FEATURES)
-        result = gd.minimize(loss, start, rule, data=data, batch_size=BATCH, steps=STEPS, key=for_run, record_every=0)
+        batches = {"data": gd.Stream(data), "batch_size": BATCH, "key": for_run}
+        result = gd.minimize(loss, start, rule, steps=STEPS, record_every=0, **batches)
         full, small = (gd.analysis.step_cost(loss, start, data, batch_size=size) for size in (None, BATCH))
 
     gram, cross, square = moments[:-1, :-1], moments[:-1, -1], moments[-1, -1]

@@ -14,6 +14,7 @@ from jax import Array
 
 from gdjax.data.arrays import as_arrays, count_rows, first_nonfinite
 from gdjax.data.chunks import chunk_sizes, over_chunks, rows_of
+from gdjax.data.source import Source
 from gdjax.pytree import PyTree, Record, as_count, static
 from gdjax.rules.search.flat import flatten, unflatten
 from gdjax.rules.skeleton import Skeleton
@@ -76,6 +77,10 @@ class Surface:
             raise ValueError(f"reduction must be 'mean' or 'sum', but is {reduction!r}.")
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, data, jnp.zeros(())))):
             raise TypeError("gd.analysis decides on the host when to stop. Call it outside jit, vmap and grad.")
+        if isinstance(data, Source):
+            raise TypeError(
+                f"gd.analysis needs data as arrays, not a {type(data).__name__}. Pass a sample of the rows."
+            )
         if data is not None:
             count_rows(data := as_arrays(data, "data"), "data")
         if (chunk := options.get("chunk_size")) is not None:

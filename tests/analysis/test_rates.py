@@ -79,6 +79,15 @@ def test_the_fast_gradient_method_lies_between_its_bound_and_the_limit():
     assert bounds.first_order_limit(20, 1, 1) < found < bounds.fast_gradient(20, 1, 1)
 
 
+def test_sgd_keeps_within_its_bound():
+    key, steps, variance = np.array([0, 1], np.uint32), 400, 4
+    problem = problems.noisy(problems.quadratic(1e4, 10), variance**0.5, key=key, rows=32)
+    rule = gd.Averaged(gd.GradientDescent(1 / (1 + (variance * steps) ** 0.5)))
+    batches = {"data": problem.data, "batch_size": 1, "sampling": "replacement", "key": key, "seeds": 20}
+    found = gd.sweep(problem.loss, problem.start, rule, steps=steps, record_every=0, **batches).loss.mean()
+    assert 0.02 < found / bounds.sgd(steps, 1, 1, variance) < 1
+
+
 def test_published_values():
     published = [0.125, 0.0255839420, 0.0062864787, np.nan]
     np.testing.assert_allclose(bounds.optimized_gradient([1, 4, 10, np.nan], 2, 3) / 18, published, rtol=1e-8)

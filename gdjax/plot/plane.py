@@ -88,7 +88,7 @@ def basins(runs: Runs, minima: Minima | None = None, ax: Axes | None = None, **a
     starts, ax = _starts(runs, again), canvas.axes_or_new(ax)
     shown = min(len(minima), len(PALETTE))
     shades = ListedColormap(["0.85", *PALETTE[:shown], "0.35"])
-    style = {"cmap": shades, "vmin": -1.5, "vmax": shown + 0.5, "rasterized": True}
+    style: dict[str, Any] = {"cmap": shades, "vmin": -1.5, "vmax": shown + 0.5, "rasterized": True}
     number = minima.of_run.clip(max=shown)
     (xs, column), (ys, row) = (np.unique(side, return_inverse=True) for side in starts.T)
     if min(len(xs), len(ys)) > 1 and len(xs) * len(ys) == len(runs):
@@ -97,7 +97,14 @@ def basins(runs: Runs, minima: Minima | None = None, ax: Axes | None = None, **a
         ax.pcolormesh(xs, ys, grid, shading="nearest", **style)
     else:
         some = slice(None, None, -(-len(runs) // MAX_POINTS))
-        ax.scatter(*starts[some].T, c=number[some], s=np.clip(3e4 / len(number[some]), 1, 30), linewidths=0, **style)
+        ax.scatter(
+            starts[some, 0],
+            starts[some, 1],
+            c=number[some],
+            s=np.clip(3e4 / len(number[some]), 1, 30),
+            linewidths=0,
+            **style,
+        )
     for place, point in enumerate(_pairs(runs[minima.run[:shown]].params) if shown else ()):
         label = f"loss {minima.loss[place]:.4g}: {_share(minima.counts[place], len(runs))}"
         ax.plot(*point, "*", color=PALETTE[place], markeredgecolor="black", markersize=13, label=label)
@@ -173,6 +180,8 @@ def _height(runs: Any, loss: Callable[[PyTree], Any] | None, params: PyTree) -> 
         return None
     part, row = runs._locate(0)
     job = runs._recipe.traced[part]
+    if job.source is not None:  # a pass over streamed data for each point of the grid would take too long
+        return None
     problem = at_rows(job, job.problem, runs._parts[part].in_job(row))
     return lambda x: measure(problem, x, riders, ["loss"])["loss"]
 
@@ -185,7 +194,7 @@ def _draw_contours(ax: Axes, height: Callable[[PyTree], Any], like: PyTree, low:
         raise ValueError(f"loss must return one number, but returns shape {values.shape[1:]}.")
     finite = values[np.isfinite(values)]
     # Levels by rank, and closer near the floor, suit a loss of any scale or sign.
-    levels = np.unique(np.quantile(finite, np.linspace(0.04, 0.98, LEVELS) ** 2)) if len(finite) else []
+    levels = np.unique(np.quantile(finite, np.linspace(0.04, 0.98, LEVELS) ** 2)) if len(finite) else finite
     if len(levels) > 1:
         ax.contour(xs, ys, np.ma.masked_invalid(values.reshape(xs.shape)), levels, colors="0.75", linewidths=0.7)
 

@@ -50,7 +50,7 @@ def against(
         canvas.label_ticks(ax.xaxis, labels, slant=True)
     elif canvas.is_geometric(labels):
         ax.set_xscale("log")
-    _fit_height(ax, table, min(count, 6) * table.failed.any())
+    _fit_height(ax, table, min(count, 6) if table.failed.any() else 0)
     ax.set(xlabel=canvas.literal(x), ylabel=value_label(runs, metric, [x, *lines], over))
     canvas.add_legend(ax)
     return ax

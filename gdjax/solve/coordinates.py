@@ -136,7 +136,8 @@ class Coordinates(Mapping[str, np.ndarray]):
         """Which runs have this label, or one of a list of labels. Floats match to one part in a million."""
         self._require(name)
         labels, hits = self.labels[name], np.zeros(len(self.labels[name]) + 1, bool)
-        for value in wanted if isinstance(wanted, list | range) or getattr(wanted, "ndim", 0) else [wanted]:
+        several = isinstance(wanted, list | range) or getattr(wanted, "ndim", 0) > 0
+        for value in wanted if several else [wanted]:
             if not (found := _equal(labels, value)).any():
                 known = ", ".join(repr(plain(label)) for label in labels[:12]) + ", ..." * (len(labels) > 12)
                 raise KeyError(f"The axis {name!r} has no value {value!r}. It has {known}.")

@@ -34,7 +34,7 @@ def jobs_of(call: Call) -> tuple[list[Cell], list[Job]]:
 class Recipe:
     call: Call
     traced: list[Job]  # so that a rerun solves the problem as it was, whatever the user's globals are now
-    x64: bool = dataclasses.field(default_factory=lambda: jax.config.jax_enable_x64)
+    x64: bool = dataclasses.field(default_factory=lambda: jax.dtypes.canonicalize_dtype(float) == "float64")
 
     @property
     def missing(self) -> tuple[str, ...]:

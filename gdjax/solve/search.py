@@ -113,8 +113,8 @@ def starts_in_box(
         raise ValueError(f"low must not exceed high, but one entry has {lows[place]:g} and {highs[place]:g}.")
     points = lows + (highs - lows) * _unit_points(key, "count", count, len(lows), method)
     pieces = np.split(points, np.cumsum([leaf.size for leaf in leaves])[:-1], axis=1)
-    stack = treedef.unflatten(piece.reshape(len(points), *leaf.shape) for piece, leaf in zip(pieces, leaves))
-    riders = [np.broadcast_to(rider, (len(points), *np.shape(rider))) for rider in skeleton.riders(like)]
+    stack = jax.tree.unflatten(treedef, [piece.reshape(len(points), *a.shape) for piece, a in zip(pieces, leaves)])
+    riders: list[Any] = [np.broadcast_to(rider, (len(points), *np.shape(rider))) for rider in skeleton.riders(like)]
     return Axis.stacked(name, skeleton.join(stack, riders))
 
 

@@ -17,6 +17,7 @@ from gdjax.pytree import Column, PyTree, tree_bytes, tree_sub
 from gdjax.rules import GradientDescent, Tick
 from gdjax.rules.search.flat import flatten, unflatten
 from gdjax.rules.selection import filled
+from gdjax.run.measure import tested_loss
 from gdjax.run.problem import Problem
 from gdjax.run.tracing import equations
 from gdjax.solve.implicit import _plain
@@ -31,7 +32,8 @@ Product = Callable[[Array], Array]
 class Verdict(NamedTuple):
     """One entry for each point."""
 
-    saddle: Any  # some direction curves down; also true if the curvature is not finite
+    saddle: Any  # some direction curves down
+    finite: Any  # the curvature exists
     flat: Any  # some direction has no curvature
     step: Any  # the Newton step's largest entry, relative to max(1, |x|)
     gain: Any  # by which that step would lower the loss
@@ -41,8 +43,10 @@ class Verdict(NamedTuple):
 
 def examine(job: Job, rows: np.ndarray, x: PyTree, riders: list[Any]) -> Verdict:
     """Judges the points `x`, each under the loss, data and constraints of its row of `job`."""
+    if job.source is not None:
+        raise ValueError("minima needs the loss's curvature over all the data at once, but this data is streamed.")
     problem = job.problem
-    problem = problem.replace(rule=_plain(problem.rule, np.float32(1)), stop=(), metrics={}, val_data=None)
+    problem = problem.replace(rule=_plain(problem.rule, jnp.ones(())), stop=(), metrics={}, val_data=None)
     columns = [leaf for leaf in jax.tree.leaves(problem) if isinstance(leaf, Column)]
     leaves, treedef = jax.tree.flatten(problem)
     shared = jax.device_put([None if isinstance(leaf, Column) else leaf for leaf in leaves])
@@ -98,9 +102,9 @@ def _judge(problem: Problem, x: PyTree, riders: list[Array]) -> Verdict:
     trusted = (steps[0] < 0.1) & jnp.isfinite(values[1]).all()
     bends = jnp.where(trusted, values[1], values[0])
     doubt = noise[0] + abs(bends - values[0]) / 4
-    saddle, flat = ~(bends >= -doubt).all(), (abs(bends) <= doubt).any()
+    saddle, flat = (bends < -doubt).any(), (abs(bends) <= doubt).any()
     resolution = abs(values[0]).max() * (4 * eps * jnp.linalg.norm(flatten(moving))) ** 2
-    return Verdict(saddle, flat, steps[0], gains[0], whole(points[0]), resolution)
+    return Verdict(saddle, jnp.isfinite(bends).all(), flat, steps[0], gains[0], whole(points[0]), resolution)
 
 
 def _linearized(
@@ -112,7 +116,7 @@ def _linearized(
     minima and saddles: (I - lr H) times the proximal gradient, and times its derivative.
     """
     rule, form = problem.rule, problem.form
-    loss = (problem.reported_loss if form.has_key else None) or problem.loss
+    loss = tested_loss(problem)
 
     def gradient(x: PyTree) -> PyTree:
         return loss.value_and_grad(x, problem.inputs(riders), problem.data, form.pass_chunk)[1]

@@ -19,6 +19,7 @@ from gdjax.solve.table import Table, rows_at
 
 SETTLED = (Status.CONVERGED, Status.STALLED)
 SHORT, SADDLE = "stalled short of a stationary point", "at a saddle or a maximum"
+SINGULAR = "where the curvature is not finite"
 ROUNDING = 16  # machine epsilons, by which two computations of one loss may differ
 NEAR = 0.05  # relative distance, beyond which a Newton step is no guide
 REACH = 4  # Newton steps to the minimum, at most: on x**4 it is three
@@ -83,8 +84,9 @@ def _screened(
     rounding = ROUNDING * eps * abs(loss)
     converged = np.bincount(group, table.status[runs] == Status.CONVERGED) > 0
     short = ~(converged | (verdict.step <= tol) | ((verdict.gain <= rounding) & (verdict.step <= NEAR)))
-    kept = ~short & ~verdict.saddle
-    dropped = {SHORT: int(short[group].sum()), SADDLE: int((verdict.saddle & ~short)[group].sum())}
+    reasons = {SHORT: short & verdict.finite, SADDLE: verdict.saddle & ~short, SINGULAR: ~verdict.finite}
+    kept = verdict.finite & ~short & ~verdict.saddle
+    dropped = {reason: int(applies[group].sum()) for reason, applies in reasons.items()}
 
     points, scale = points[heads], scale[heads]
     remaining = (abs(_described(skeleton.join(verdict.polished, riders), invariant) - points) / scale).max(axis=1)
@@ -123,7 +125,7 @@ def _described(params: PyTree, invariant: Invariant) -> np.ndarray:
         return _as_rows([a for a in arrays.values() if jax.numpy.issubdtype(a.dtype, np.inexact)], count)
 
     def of_one(own: dict[int, Any]) -> PyTree:
-        return invariant(treedef.unflatten(own.get(place, leaf) for place, leaf in enumerate(leaves)))
+        return invariant(jax.tree.unflatten(treedef, [own.get(place, leaf) for place, leaf in enumerate(leaves)]))
 
     values = jax.tree.leaves(jax.lax.map(of_one, arrays, batch_size=INVARIANT_ROWS))
     if not sum(value.size for value in values):

@@ -175,6 +175,6 @@ def _rebuilt(cls: Any, fields: dict[str, Any]) -> Any:
             return object.__new__(cls).replace(**defaults | fields)
     elif cls and issubclass(cls, tuple) and hasattr(cls, "_field_defaults"):
         fields = vars(cls).get("_field_defaults", {}) | fields
-        if set(fields) == set(names := getattr(cls, "_fields", ())):
-            return tuple.__new__(cls, map(fields.__getitem__, names))
+        if set(fields) == set(order := getattr(cls, "_fields", ())):
+            return tuple.__new__(cls, map(fields.__getitem__, order))
     return None

@@ -21,6 +21,7 @@ from gdjax.solve.saving.template import Template, fitting, templates_of
 from gdjax.solve.table import Part, Table, rows_at
 
 NEVER_SAVED = ("data", "val_data")
+AXIS_MAPS = ("labels", "codes", "dims")
 AXIS_SETS = ("objective", "numbered", "restarts")
 
 
@@ -33,7 +34,7 @@ def save_table(table: Table, path: archive.FilePath) -> None:
     encode.template = Template(table._parts[0].result.params, run_axes=1)
     unsaved = [name for name in (*NEVER_SAVED, *recipe.missing) if getattr(recipe.call, name) is not None]
     call = recipe.call._replace(**{name: Unsaved(name) for name in unsaved})
-    axes = {name: encode(getattr(coords, name)) for name in ("labels", "codes", "dims")}
+    axes = {name: encode(getattr(coords, name)) for name in AXIS_MAPS}
     manifest = {
         "provenance": table.provenance,
         "seconds": table.seconds,
@@ -55,11 +56,8 @@ def load_table(path: archive.FilePath, like: Any) -> tuple[Any, ...]:
         decode, axes = Decoder(read), manifest["coords"]
         parts = [_decoded(decode, part, templates) for part in manifest["parts"]]
         index = decode(manifest["index"])
-        coords = Coordinates(
-            **{name: decode(axes[name]) for name in ("labels", "codes", "dims")},
-            **{name: frozenset(axes[name]) for name in AXIS_SETS},
-            runs=len(index),
-        )
+        sets: dict[str, Any] = {name: frozenset(axes[name]) for name in AXIS_SETS}
+        coords = Coordinates(**{name: decode(axes[name]) for name in AXIS_MAPS}, **sets, runs=len(index))
         # A start that holds several models cannot borrow its classes from one of them.
         alike = len({(str(part["outline"]), part["statics"]) for part in manifest["parts"]}) == 1
         decode.template = decode.template if alike else None

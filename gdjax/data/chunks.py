@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,12 @@ from gdjax.pytree import PyTree, real_dtype
 
 def rows_of(data: PyTree) -> int:
     return jax.tree.leaves(data)[0].shape[0]
+
+
+def batch_at(batches: PyTree, index: Any, rows: int | None) -> PyTree:
+    """The first `rows` of one of the batches that are stacked on a first axis."""
+    pick = functools.partial(jax.lax.dynamic_index_in_dim, index=index, keepdims=False, allow_negative_indices=False)
+    return jax.tree.map(lambda array: pick(array)[:rows], batches)
 
 
 def chunk_sizes(rows: int, chunk: int | None) -> list[int]:
@@ -41,7 +48,10 @@ def over_chunks(
         return function(data, None)
 
     def part(first: Array | int, size: int) -> tuple[PyTree, PyTree]:
-        totals, each = function(jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, first, size), data), first)
+        rows_here = jax.tree.map(
+            lambda a: jax.lax.dynamic_slice_in_dim(a, first, size, allow_negative_indices=False), data
+        )
+        totals, each = function(rows_here, first)
         return share_of(totals, size, rows, reduction), each
 
     def add(sums: PyTree, first: Array) -> tuple[PyTree, PyTree]:
@@ -59,8 +69,8 @@ def over_chunks(
 
 def share_of(totals: PyTree, size: int, rows: int, reduction: str) -> PyTree:
     """What a chunk of `size` rows adds to the totals over all `rows`."""
-    return jax.tree.map(lambda total: (size / rows if reduction == "mean" else 1) * _inexact(total), totals)
+    return jax.tree.map(lambda total: (size / rows if reduction == "mean" else 1) * inexact(total), totals)
 
 
-def _inexact(array: Array) -> Array:
+def inexact(array: Array) -> Array:
     return array if jnp.iscomplexobj(array) else array.astype(real_dtype(array))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import threading
 from collections import OrderedDict
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -61,6 +63,7 @@ class Source:
     def __init__(self, block_bytes: int) -> None:
         self.block_bytes = as_count("block_bytes", block_bytes)
         self._blocks: OrderedDict[tuple[Order, int, int], Future[PyTree]] = OrderedDict()
+        self._digests: dict[Order, str] = {}
         self._reader, self._lock = ThreadPoolExecutor(1, thread_name_prefix="gdjax-reader"), threading.Lock()
 
     def open(self, most_batches: int | None) -> None:
@@ -102,16 +105,29 @@ class Source:
             for future in self._blocks.values():
                 future.cancel()
             self._blocks.clear()
+            self._digests.clear()
 
     def first_nonfinite(self, order: Order) -> str | None:
-        size, batch = order.sampler.batch_size, 0
-        while batch < order.sampler.steps_per_epoch:
-            block, end = self.block(order, batch, ahead=False)
-            rows = jax.tree.map(lambda a, n=self.rows - batch * size: a.reshape(-1, *a.shape[2:])[:n], block)
-            if found := first_nonfinite(rows, "data", batch * size):
-                return found
+        return next(filter(None, (first_nonfinite(rows, "data", first) for first, rows in self._in_turn(order))), None)
+
+    def digest(self, order: Order) -> str:
+        """Of every row, which takes one pass."""
+        if order not in self._digests:
+            digest = hashlib.sha256()
+            for _, rows in self._in_turn(order):
+                for array in jax.tree.leaves(rows):
+                    digest.update(array.reshape(-1).view(np.uint8).data)
+            self._digests[order] = digest.hexdigest()
+        return self._digests[order]
+
+    def _in_turn(self, order: Order) -> Iterator[tuple[int, PyTree]]:
+        """The number of each block's first row, and its rows."""
+        size, period, batch = order.sampler.batch_size, order.sampler.steps_per_epoch, 0
+        while batch < period:
+            block, end = self.block(order, batch, ahead=batch + self.block_length(order.sampler) < period)
+            left = self.rows - batch * size
+            yield batch * size, jax.tree.map(lambda a, left=left: a.reshape(-1, *a.shape[2:])[:left], block)
             batch = end
-        return None
 
     def _request(self, order: Order, epoch: int, first: int) -> Future[PyTree]:
         sampler, key = order.sampler, (order, epoch, first)

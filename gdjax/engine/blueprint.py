@@ -80,7 +80,7 @@ class Blueprint:
 
     @functools.cached_property
     def cohort_bytes(self) -> int:
-        return tree_bytes([jax.ShapeDtypeStruct(*slot[:2]) for slot in self.slots if slot.varies != Varies.NEVER])
+        return tree_bytes([jax.ShapeDtypeStruct(*slot[:2]) for slot in self.slots if slot.varies == Varies.BY_COHORT])
 
     @functools.cached_property
     def costs(self) -> tuple[Cost, Cost]:
@@ -141,7 +141,7 @@ def rule_trace(blueprint: Blueprint) -> Any:
 
 def cached(key: Hashable, make: Callable[[], T]) -> T:
     """The value kept under `key`, or a new one. The least recently used is dropped."""
-    shelf = _shelf.eval_shape()
+    shelf = _shelf.trace().out_info
     with shelf.lock:
         if key in shelf.values:
             shelf.values.move_to_end(key)

@@ -33,6 +33,7 @@ class Cost:
     awkward: float = 0  # nanoseconds in operations that need the run axis first
     largest: int = 1  # entries of the largest array that differs between runs
     scratch: int = 0  # bytes of all such arrays
+    has_effects: bool = False  # such as printing or mutable arrays, which only vmap can batch
 
     @property
     def nanoseconds(self) -> float:
@@ -43,6 +44,7 @@ class Cost:
         reached = varying(jaxpr, flags)
         for eqn in jaxpr.eqns:
             name, varies = eqn.primitive.name, flags_of(eqn.invars, reached)
+            self.has_effects |= bool(eqn.effects)
             if not any(varies):
                 continue
             size = max(getattr(var.aval, "size", 1) for var in eqn.outvars or eqn.invars)

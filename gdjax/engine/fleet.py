@@ -100,7 +100,7 @@ class Fleet:
         cohort = -(-len(rows) // len(np.unique(rows // self.job.cohort)))
         together = min(cohort if plan.shares else len(rows), -(-len(rows) // workers))
         idle = 1 - filled(together, plan.width)
-        seconds = 1e-9 * plan.step_nanoseconds * (self.job.budget - step) * len(self.slabs(rows)[0].tiles)
+        seconds = 1e-9 * plan.step_nanoseconds * (self.job.budget - step) * -(-together // plan.width)
         if (
             idle >= 0.4
             and idle * seconds >= REPLAN_SECONDS

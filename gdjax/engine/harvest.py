@@ -7,6 +7,7 @@ import numpy as np
 
 from gdjax.engine.fleet import Fleet
 from gdjax.run.history import finished_history
+from gdjax.run.packing import Packed
 from gdjax.run.report import assemble
 from gdjax.run.result import Result
 from gdjax.run.status import RUNNING, Status
@@ -23,4 +24,8 @@ def harvest(fleet: Fleet, halt: int) -> Result:
         return assemble(fleet.job.problem, run.replace(steps=steps), outcome._replace(status=status), history)
     history = jax.tree.map(lambda array: array[0], history)
     result = assemble(fleet.job.problem, run.replace(steps=steps[0]), outcome, history)
+    if isinstance(outcome.x, Packed):  # it was taken apart on the host
+        result = result.replace(
+            params=jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, result.params)
+        )
     return result.replace(steps=int(steps[0]), status=Status(status[0]))

@@ -30,7 +30,7 @@ def _parts(job: Job) -> dict[str, Any]:
     custom = has_user_code((problem.rule, problem.stop))
     return {
         "axes": job.choices,
-        "data": (problem.data if job.source is None else (job.source.sample, job.source.rows), problem.val_data),
+        "data": (problem.data if job.source is None else job.source.digest(job.pass_order), problem.val_data),
         "batch_size or sampling": (repr(form.sampler), job.source and job.source.block_bytes),
         "loss": [([*loss.traces.values()][0], loss.reduction) for loss in losses],
         "args": [loss.args for loss in losses],

@@ -21,13 +21,21 @@ VECTORIZED = (
     ("xla_cpu_enable_platform_dependent_math", False),  # its rsqrt runs one number at a time
     ("xla_cpu_prefer_vector_width", 512),
 )
+QUICK = {"xla_backend_optimization_level": 1}  # compiles jax.random several times faster
+KERNEL_SIZE = 3000  # operations; a larger kernel takes too long to compile
 KERNEL_OPERATIONS = ELEMENTWISE | ALONG_AXES | REARRANGING | CALLS | CONTROL
 
 
-def compiler_options(plan: Plan) -> dict[str, Any]:
+def compiler_options(plan: Plan, hot: bool = True) -> dict[str, Any]:
     if plan.backend != "cpu" or not _accepted():
         return {}
-    return dict(VECTORIZED if plan.matrix_bound else (*VECTORIZED, NO_LIBRARY_FUSIONS))
+    options = dict(VECTORIZED if plan.matrix_bound else (*VECTORIZED, NO_LIBRARY_FUSIONS))
+    return options if hot else options | QUICK
+
+
+def throwaway_options() -> dict[str, Any]:
+    """For a program that runs once, on a few numbers."""
+    return {"xla_backend_optimization_level": 0} | (dict([NO_LIBRARY_FUSIONS]) if _accepted() else {})
 
 
 def fuse(loop: Callable[[PyTree], PyTree], plan: Plan) -> Callable[[PyTree], PyTree]:
@@ -41,7 +49,8 @@ def fuse(loop: Callable[[PyTree], PyTree], plan: Plan) -> Callable[[PyTree], PyT
     def fused(carry: PyTree) -> PyTree:
         closed, shapes = jax.make_jaxpr(loop, return_shape=True)(carry)
         given = closed.consts, jax.tree.leaves(carry)
-        if not all(map(_fits_kernel, equations(closed.jaxpr))):
+        operations = list(equations(closed.jaxpr))
+        if len(operations) > KERNEL_SIZE or not all(map(_fits_kernel, operations)):
             return jax.tree.structure(shapes).unflatten(jax.core.eval_jaxpr(closed.jaxpr, given[0], *given[1]))
 
         # XLA aborts on a kernel with an argument that it does not read. Handing back those that the loop does not

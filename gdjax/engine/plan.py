@@ -58,7 +58,7 @@ class Plan:
 
 def make_plan(work: Work, hardware: Hardware, width: int | None) -> Plan:
     if work.cohort == work.runs:
-        return _plan(work, hardware, width, shares=False)
+        return _plan(work, hardware, width, shares=work.data_bytes + work.batch_bytes > 0)
     if work.cohort > 1:
         plan = _plan(work, hardware, width, shares=True)
         if filled(work.cohort, plan.width) >= 0.7:
@@ -102,7 +102,13 @@ def _suits_last_axis(work: Work, hardware: Hardware, width: int | None) -> bool:
     cost = work.cost
     enough = width >= 16 if width else work.runs >= 12 * hardware.workers
     small = 4 * VECTOR_WIDTH * cost.largest <= 8 * CACHE_BYTES and VECTOR_WIDTH * work.state_bytes <= 2 * CACHE_BYTES
-    return enough and small and cost.own_products <= OWN_PRODUCT_LIMIT and cost.awkward <= cost.elementwise
+    return (
+        enough
+        and small
+        and not cost.has_effects
+        and cost.own_products <= OWN_PRODUCT_LIMIT
+        and cost.awkward <= cost.elementwise
+    )
 
 
 def _vector_width(work: Work, hardware: Hardware) -> int:

@@ -63,7 +63,7 @@ class Programs:
         if (stage, device) not in self._compiled:
             if stage not in self._jitted:
                 slab = functools.partial(self._slab, stage)
-                self._jitted[stage] = jax.jit(slab, compiler_options=compiler_options(self.plan))
+                self._jitted[stage] = jax.jit(slab, compiler_options=compiler_options(self.plan, hot=stage != BEGIN))
             jitted = self._jitted[stage]
             traced = jitted.trace(self._arguments(stage, device))
             skipped = len(self.plan.leading())

@@ -47,5 +47,6 @@ class Progress:
                 best = min(best, np.ravel(fleet.state.tree.loss)[begun].min())
         self._bar = self._bar or tqdm(total=total, initial=done, bar_format=FORMAT, smoothing=0)
         self._bar.n = done
-        counts = f"{live:,} live, {runs - live - failed:,} finished, {failed:,} failed, best " * (runs > 1)
-        self._bar.set_postfix_str(f"{counts}loss {best:.4g}")
+        found = f"{'best ' * (runs > 1)}{'batch ' * self._fleets[0].job.problem.form.noisy}loss {best:.4g}"
+        counts = f"{live:,} live, {runs - live - failed:,} finished, {failed:,} failed, " * (runs > 1)
+        self._bar.set_postfix_str(counts + found if done else "compiling")

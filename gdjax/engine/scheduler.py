@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import wait
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,10 +49,11 @@ class Scheduler:
         with room_for(sum(fleet.job.runs for fleet in self.fleets), state, history):
             for fleet in self.fleets:
                 fleet.allocate()
-        self._compile()
-        if store:
-            store.restore(self.fleets)
-        with self._deferring_interrupts(), contextlib.closing(self._progress):
+        with contextlib.closing(self._progress), contextlib.ExitStack() as stack:
+            self._compile()
+            if store:
+                store.restore(self.fleets)
+            stack.enter_context(self._deferring_interrupts())
             try:
                 self._climb(rungs)
             except SourceError:
@@ -74,7 +76,13 @@ class Scheduler:
         self._conclude()
 
     def _compile(self) -> None:
-        for future in [future for fleet in self.fleets for future in fleet.compile()]:
+        futures = []
+        for fleet in self.fleets:
+            futures += fleet.compile()
+            self._progress.update()
+        for future in futures:
+            while not future.done() and not wait([future], timeout=0.1).done:
+                self._progress.update()
             future.result()
 
     def _advance(self, limits: Sequence[int]) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import queue
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
@@ -23,17 +24,18 @@ class Hardware(NamedTuple):
 class Site(NamedTuple):
     devices: tuple[Any, ...]
     sharded: bool = False  # one run spans all the devices, so its arrays say where they live
+    agreed: Hardware | None = None  # what plans are made for, when several processes must make the same ones
 
     @property
     def hardware(self) -> Hardware:
-        return _hardware(self.devices)
+        return self.agreed or _hardware(self.devices)
 
     @property
     def lanes(self) -> tuple[Any, ...]:
         """The device of each worker."""
         if self.sharded:
             return (None,)
-        return tuple(self.devices[index % len(self.devices)] for index in range(self.hardware.workers))
+        return tuple(self.devices[index % len(self.devices)] for index in range(_hardware(self.devices).workers))
 
     def run(self, tasks: Sequence[Task], waiting: Callable[[], None]) -> None:
         """Each worker takes the next task as soon as it is free. `waiting` is called now and then meanwhile."""
@@ -45,7 +47,7 @@ class Site(NamedTuple):
             pending.put(task)
 
         def work(device: Any) -> None:
-            with jax.enable_x64(x64):  # the caller may have set it for its own thread only
+            with jax.enable_x64(x64), undebugged():  # the caller may have set it for its own thread only
                 while (task := pending.get()) and not abandoned:
                     task(device)
 
@@ -60,6 +62,13 @@ class Site(NamedTuple):
         finally:
             abandoned.append(True)
         return None
+
+
+@contextlib.contextmanager
+def undebugged() -> Iterator[None]:
+    """Runs hold NaN and infinity on purpose, and are always compiled, so JAX's debugging switches must be off."""
+    with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+        yield
 
 
 @functools.cache

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from gdjax.engine.fleet import Fleet
+from gdjax.engine.identity import identity
+from gdjax.engine.job import Job
+from gdjax.engine.site import Hardware, Site
 
 
 class Team:
     """Every process holds the whole table, advances a share of it, and hears of the rest at each exchange."""
 
-    def __init__(self, alone: bool) -> None:
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        alone = sum(job.runs for job in jobs) == 1
         self.size, self.rank = (1, 0) if alone else (jax.process_count(), jax.process_index())
+        self._jobs = jobs
+
+    def agree(self, site: Site) -> Site:
+        """`site`, set to plan as the first process does. Refuses processes that were given different problems."""
+        if self.size == 1:
+            return site
+        mine = identity(self._jobs) | {"budget": [job.budget for job in self._jobs]}
+        heard = [json.loads(message) for message in self.gathered(json.dumps([site.hardware, mine]).encode())]
+        if different := [name for name in mine if any(theirs[name] != mine[name] for _, theirs in heard)]:
+            raise ValueError(f"Every process must make the same call, but they differ in their {', '.join(different)}.")
+        return site._replace(agreed=Hardware(*heard[0][0]))
 
     def owners(self, fleets: Sequence[Fleet], pending: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The process that takes each pending run, or -1. Whole tiles are dealt round in turn."""

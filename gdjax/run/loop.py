@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gdjax.data.chunks import rows_of
+from gdjax.data.chunks import batch_at, rows_of
 from gdjax.data.sampling import Sampler
 from gdjax.pytree import PyTree, tree_where
 from gdjax.run.history import is_costly, record, restart_tally
@@ -113,7 +113,7 @@ class Loop:
 
         def on_rows(size: int | None) -> Callable[[], tuple[Array, PyTree]]:
             def evaluate_batch(problem: Problem, x: PyTree, riders: Any, batches: PyTree) -> tuple[Array, PyTree]:
-                rows = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False)[:size], batches)
+                rows = batch_at(batches, index, size)
                 return evaluate(problem, x, riders, problem.data if sampler is None else rows, step)
 
             return lambda: self.lift(evaluate_batch)(problem, run.x, run.riders, batches)

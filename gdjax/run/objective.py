@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.data.chunks import over_chunks, rows_of
+from gdjax.data.chunks import inexact, over_chunks, rows_of
 from gdjax.data.source import Streamed
 from gdjax.pytree import PyTree, Record, real_dtype, static
 from gdjax.rules.base import uphill
 from gdjax.run.tracing import Traced
+
+
+class Combined(enum.Enum):
+    """How a leaf of aux is put together from chunks of rows."""
+
+    JOINED = enum.auto()  # it has an entry a row
+    LIKE_THE_LOSS = enum.auto()
+    AVERAGED = enum.auto()  # it does not depend on the rows
 
 
 class Inputs(NamedTuple):
@@ -39,25 +48,36 @@ class Loss(Record):
     traces: dict[str, Traced]  # by `batch_name`: (x, riders, batch, args, key) -> (value, aux)
     args: list[Any]
     reduction: str = static()
+    aux_rules: tuple[Combined, ...] = static(())  # for each leaf of aux, if rows are split
     rows_sharding: Any = static(None)  # splits each batch across devices
 
     def value(self, x: PyTree, inputs: Inputs, batch: PyTree, chunk: int | None) -> tuple[Array, PyTree]:
-        """The loss and aux. Split rows join aux that has an entry a row, and combine the rest like the loss."""
+        """The loss and aux."""
         if isinstance(batch, Streamed):
             assert batch.totals is not None
             return batch.totals.value_and_aux or (batch.totals.value_and_grad[0], None)
         if batch is None or chunk is None or rows_of(batch) <= chunk:
             return self._call(x, inputs, batch)
-        shapes, treedef = jax.tree.flatten(self.traces[batch_name(batch, chunk)].shapes[1])
-        by_row = [shape.shape[:1] == (chunk,) for shape in shapes]
 
         def part(rows: PyTree, first: Any) -> tuple[PyTree, PyTree]:
-            value, aux = self._call(x, inputs.for_chunk(first), rows)
-            pairs = list(zip(jax.tree.leaves(aux), by_row))
-            return (value, [a for a, each in pairs if not each]), [a for a, each in pairs if each]
+            value, aux = self.part(x, inputs.for_chunk(first), rows, rows_of(batch))
+            pairs = list(zip(jax.tree.leaves(aux), self.aux_rules))
+            return (value, [a for a, rule in pairs if rule != Combined.JOINED]), [
+                a for a, rule in pairs if rule == Combined.JOINED
+            ]
 
         (value, totals), joined = over_chunks(part, batch, chunk, self.reduction)
-        return value, treedef.unflatten((joined if each else totals).pop(0) for each in by_row)
+        aux = [(joined if rule == Combined.JOINED else totals).pop(0) for rule in self.aux_rules]
+        return value, jax.tree.unflatten(
+            jax.tree.structure(self.traces[batch_name(batch, chunk)].shapes[1]), aux
+        ) if aux else None
+
+    def part(self, x: PyTree, inputs: Inputs, rows: PyTree, total_rows: int) -> tuple[Array, PyTree]:
+        """The loss and aux of some of the rows, ready to be combined by `reduction`."""
+        value, aux = self._call(x, inputs, rows)
+        share = rows_of(rows) / total_rows if self.reduction == "sum" else 1
+        rules = iter(self.aux_rules)
+        return value, jax.tree.map(lambda a: share * inexact(a) if next(rules, None) == Combined.AVERAGED else a, aux)
 
     def value_and_grad(self, x: PyTree, inputs: Inputs, batch: PyTree, chunk: int | None) -> tuple[Array, PyTree]:
         if isinstance(batch, Streamed):
@@ -65,7 +85,11 @@ class Loss(Record):
             return batch.totals.value_and_grad
 
         def part(rows: PyTree, first: Any) -> tuple[PyTree, None]:
-            return jax.value_and_grad(lambda x: self._call(x, inputs.for_chunk(first), rows)[0])(x), None
+            given = inputs.for_chunk(first)
+            if (gradient := self.traces[batch_name(rows)].gradient) is not None:
+                value, grad = gradient(x, given.riders, rows, self.args, given.key)
+                return (value.astype(real_dtype((x, value))), grad), None
+            return jax.value_and_grad(lambda x: self._call(x, given, rows)[0])(x), None
 
         (value, grad), _ = over_chunks(part, batch, chunk, self.reduction)
         return value, uphill(grad)

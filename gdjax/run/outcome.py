@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
 def needs_final_pass(problem: Problem) -> bool:
     """Whether `conclude` computes anything. If not, it can be applied to parked runs without compiling."""
     form = problem.form
-    return not problem.knows_loss or form.has_aux or len(form.signs) > 1 or bool(form.keep)
+    return not problem.knows_loss or form.has_aux or len(form.signs) > 1 or bool(form.keep) or form.check_every > 1
 
 
 def conclude(problem: Problem, run: Run) -> Outcome:
@@ -75,6 +75,7 @@ def reported_point(problem: Problem, run: Run) -> tuple[PyTree, Array]:
     if problem.form.keep == "loss" and problem.knows_loss:
         rounding = 16 * problem.form.skeleton.eps * abs(run.loss)
         earlier &= ~(converged & (run.loss <= run.best.cost + rounding))
-    # The gradient test passed at the last point, which says nothing of an earlier one.
-    status = jnp.where(earlier & converged, Status.STALLED, run.status).astype(jnp.int32)
+    # A test passed at the last point, which says nothing of an earlier one.
+    passed = converged | ((run.status == Status.TARGET_REACHED) & (problem.form.keep != "loss"))
+    status = jnp.where(earlier & passed, Status.STALLED, run.status).astype(jnp.int32)
     return tree_where(earlier, run.best.x, last), status

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax.data.chunks import rows_of, share_of
+from gdjax.data.chunks import batch_at, rows_of, share_of
 from gdjax.data.source import Totals, whole
 from gdjax.pytree import PyTree
 from gdjax.run.measure import GRADIENT_SIZES, tested_loss
@@ -42,7 +42,7 @@ def block_totals(problem: Problem, on_rows: OnRows, first_row: Array) -> Totals:
     count = jnp.minimum((rows - first_row) // size, length)
 
     def part(index: Array, kept: int) -> Totals:
-        batch = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, keepdims=False)[:kept], block)
+        batch = batch_at(block, index, kept)
         return share_of(on_rows(batch, first_row + index * size), kept, rows, problem.loss.reduction)
 
     def add(kept: int, index: Array, sums: Totals) -> Totals:
@@ -61,9 +61,8 @@ def _measuring(problem: Problem, x: PyTree, inputs: Inputs, names: Any) -> OnRow
     with_value = not with_gradient or "aux" in names or tested is not reported
 
     def on_rows(rows: PyTree, first: Array) -> Totals:
-        given = x, inputs.for_chunk(first), rows, None
-        return Totals(
-            tested.value_and_grad(*given) if with_gradient else None, reported.value(*given) if with_value else None
-        )
+        given = x, inputs.for_chunk(first), rows
+        gradient = tested.value_and_grad(*given, None) if with_gradient else None
+        return Totals(gradient, reported.part(*given, rows_of(whole(problem.data))) if with_value else None)
 
     return on_rows

@@ -7,6 +7,7 @@ import enum
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -60,7 +61,9 @@ class Form:
     needs: frozenset[str]  # what criteria and `keep` read at a check
     check_every: int
     keep: str | None  # the metric whose best point is kept; None keeps the last
+    may_pause: bool  # the rule may stand still for a while and then move again, as under a schedule
     recorded: tuple[str, ...]  # what history holds
+    persists: bool = False  # criteria are checked, but end nothing
 
     @property
     def noisy(self) -> bool:
@@ -97,6 +100,14 @@ class Problem(Record):
         """Whether a check needs a pass over streamed data, which only the engine can make."""
         unknown = {"loss"} if self.knows_gradient else {"loss", "grad_norm", "steepness"}
         return self.streamed and not self.knows_loss and not unknown.isdisjoint(self.form.needs)
+
+    def batch_share(self, step: Array) -> Array:
+        """The part of the data that this step's batch is."""
+        sampler, dtype = self.form.sampler, self.form.dtype
+        if sampler is None:
+            return jnp.ones((), dtype)
+        short = sampler.is_short(self.offset + step) & (sampler.short_size > 0)
+        return jnp.where(short, sampler.short_size, sampler.batch_size).astype(dtype) / sampler.rows
 
     def inputs(self, riders: list[Array], step: Array | None = None) -> Inputs:
         """For the loss at `step`, or with None for reports, which all share one key."""

@@ -9,6 +9,7 @@ import numpy as np
 from gdjax.pytree import PyTree
 from gdjax.rules.base import State
 from gdjax.run.outcome import Outcome
+from gdjax.run.packing import unpacked
 from gdjax.run.problem import Problem
 from gdjax.run.result import Result
 from gdjax.run.step import Run
@@ -26,6 +27,6 @@ def assemble(problem: Problem, run: Run, outcome: Outcome, history: dict[str, Py
         aux=values.pop("aux", None),
         val_loss=values.pop("val_loss", None),
         metrics=values,
-        state=State(problem.offset + run.steps, run.memory, skeleton.residual(outcome.x)),
-        history=history,
+        state=State(problem.offset + run.steps, unpacked(run.memory), skeleton.residual(outcome.x)),
+        history=unpacked(history),
     )

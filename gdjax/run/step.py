@@ -16,9 +16,9 @@ from jax import Array
 
 from gdjax.pytree import PyTree, Record, tree_max, tree_norm, tree_sub, tree_where
 from gdjax.rules.base import Tick, restored
-from gdjax.rules.schedule import Schedule
 from gdjax.run.measure import gradient_sizes, measure, with_penalty
 from gdjax.run.metrics import ranking_metric
+from gdjax.run.packing import packed_like
 from gdjax.run.problem import Origin, Problem, Purpose
 from gdjax.run.status import RUNNING, Status
 from gdjax.run.stopping import DEFAULT_METRIC, Reading
@@ -64,11 +64,13 @@ def begin(problem: Problem, origin: Origin) -> Run:
     else:
         x, riders = jax.tree.map(jnp.asarray, origin.arrays)
     if origin.state is None:
-        x = rule.feasible(x)
+        x = rule.feasible(packed_like(form.skeleton, x))
         memory = rule.start(x)
     else:
-        memory = jax.tree.map(jnp.asarray, origin.state.memory)
-        x = restored(x, origin.state.residual)
+        x = packed_like(form.skeleton, restored(x, origin.state.residual))
+        memory = packed_like(
+            form.skeleton, jax.tree.map(jnp.asarray, origin.state.memory), jax.eval_shape(rule.start, x)
+        )
         x = rule.feasible(x if rule.traits.searches else rule.resume(x, memory))  # a trial may be worse than x
     zero, count = jnp.zeros((), form.dtype), jnp.zeros((), jnp.int32)
     return Run(
@@ -92,7 +94,9 @@ def begin(problem: Problem, origin: Origin) -> Run:
 
 
 def move(problem: Problem, run: Run, step: Array) -> Run:
-    tick = Tick(jnp.maximum(problem.offset + step - 1, 0), run.value)
+    # A summed batch is only part of the loss, so it is set against that part of any penalty.
+    part = problem.batch_share(step - 1) if problem.form.sampler and problem.loss.reduction == "sum" else None
+    tick = Tick(jnp.maximum(problem.offset + step - 1, 0), run.value, gain=part)
     moved = problem.rule.step(run.x, run.memory, run.grad, tick)
     x, memory = tree_where((run.status == RUNNING) & (step > 0), moved, (run.x, run.memory))
     return run.replace(x=x, memory=memory)
@@ -147,12 +151,11 @@ def review(problem: Problem, run: Run, due: Array) -> Run:
     if run.best is not None and form.keep:
         better = due & (costs[form.keep] <= run.best.cost)
         run = run.replace(best=tree_where(better, Best(x, costs[form.keep], run.steps), run.best))
-    if not problem.stop:
+    if not problem.stop or form.persists:
         return run
     reading = Reading(run.steps, x, values, costs, stuck, form.skeleton.eps)
     fired, watch = zip(*(criterion.check(memory, reading) for criterion, memory in zip(problem.stop, run.watch)))
-    # A falling learning rate may rise again, so idle steps alone do not end a scheduled run.
-    ends = stuck & running & (problem.rule.traits.searches or not _is_scheduled(problem))
+    ends = stuck & running & (problem.rule.traits.searches or not form.may_pause)
     status = jnp.where(ends, Status.STALLED, run.status)
     for criterion, fires in sorted(zip(problem.stop, fired), key=lambda pair: -pair[0].status):
         status = jnp.where((due | ends) & fires, criterion.status, status)
@@ -211,18 +214,10 @@ def _stuck(problem: Problem, run: Run) -> Array:
     return jnp.asarray(False) if run.idle is None else run.idle >= IDLE_STEPS
 
 
-def _is_scheduled(problem: Problem) -> bool:
-    nodes = jax.tree.leaves(problem.rule, is_leaf=lambda node: isinstance(node, Schedule))
-    return any(isinstance(node, Schedule) for node in nodes)
-
-
 def _tallied(
     problem: Problem, tally: tuple[Array, Array], loss: Array, value: Array, taken: Array, step: Array
 ) -> tuple[Array, Array]:
     """Adds a batch's loss, scaled to estimate the loss over all the data."""
-    sampler, share = problem.form.sampler, jnp.ones_like(loss)
-    if sampler is not None:
-        short = sampler.is_short(problem.offset + step) & (sampler.short_size > 0)
-        share = jnp.where(short, sampler.short_size, sampler.batch_size).astype(loss.dtype) / sampler.rows
+    share = problem.batch_share(step)
     total = share * loss if problem.loss.reduction == "mean" else value + share * (loss - value)
     return tree_where(taken, (tally[0] + total, tally[1] + share), tally)

@@ -43,6 +43,7 @@ class Traced(Record):
 
     code: Code = static()
     consts: list[Any]
+    gradient: Traced | None = None  # the value and gradient, when differentiating `code` would not give them
 
     def __call__(self, *args: PyTree) -> PyTree:
         outputs = jax.core.eval_jaxpr(self.code.jaxpr, self.consts, *jax.tree.leaves(args))
@@ -74,11 +75,16 @@ def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool =
     traced = Traced(Code(closed.jaxpr, jax.tree.structure(shapes)), [_plain(const) for const in closed.consts])
     if not differentiated or not any(eqn.primitive.name in CUSTOM_RULES for eqn in equations(closed.jaxpr)):
         return traced
+
     # A custom derivative is Python code that the jaxpr does not show, and the user may have edited it.
-    gradient = jax.make_jaxpr(jax.grad(lambda *inputs: traced(*inputs)[0]))(*args)
-    passed = {id(const) for const in closed.consts}
-    baked = tuple(_content(const) for const in gradient.consts if id(const) not in passed)
-    return traced.replace(code=Code(closed.jaxpr, traced.code.out_tree, (fingerprint(gradient.jaxpr), baked)))
+    def loss(first: PyTree, consts: list[Any], *rest: PyTree) -> Any:
+        return traced.replace(consts=consts)(first, *rest)[0]
+
+    gradient = jax.make_jaxpr(jax.grad(loss))(args[0], traced.consts, *args[1:])
+    if any(isinstance(const, jax.core.Tracer) for const in gradient.consts):
+        # A rule closes over an argument, which only a new call of the function itself can supply.
+        return traced.replace(gradient=trace(jax.value_and_grad(lambda *inputs: function(*inputs)[0]), *args))
+    return traced.replace(code=Code(closed.jaxpr, traced.code.out_tree, closed_fingerprint(gradient)))
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:

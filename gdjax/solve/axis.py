@@ -31,7 +31,7 @@ class Axis(Deferred):
         if isinstance(values, Mapping):
             self.entries, self.labels = list(values.values()), _as_labels(list(values))
         elif hasattr(values, "shape") and (array := _as_stack(name, values)) is not None:
-            self.stack = array
+            self.stack = array = array.copy() if array.ndim == 1 else array  # the labels outlive the user's array
             self.labels = array if array.ndim == 1 and not is_key(array) else np.arange(len(array))
         elif isinstance(values, Iterable) and not isinstance(values, str | set | frozenset):
             self.entries = np.asarray(values).tolist() if hasattr(values, "shape") else list(values)

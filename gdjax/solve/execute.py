@@ -14,6 +14,7 @@ from gdjax.engine.fleet import Fleet
 from gdjax.engine.harvest import harvest
 from gdjax.engine.job import Job
 from gdjax.engine.scheduler import Rung, Scheduler
+from gdjax.engine.site import undebugged
 from gdjax.engine.team import Team
 from gdjax.run.result import Remarks, Result
 from gdjax.run.status import Status
@@ -36,13 +37,18 @@ class Executed(NamedTuple):
         raise error
 
 
+@undebugged()
 def execute(fleets: Sequence[Fleet], execution: Execution, rungs: Sequence[Rung] = (), pruning: Any = None) -> Executed:
-    team = Team(alone=sum(fleet.job.runs for fleet in fleets) == 1)
+    team = Team([fleet.job for fleet in fleets])
     scheduler = Scheduler(fleets, team, execution.started, execution.progress)
     with contextlib.ExitStack() as stack:
         for source in filter(None, (fleet.job.source for fleet in fleets)):
             stack.callback(source.close)
-        scheduler.run(rungs, execution.checkpoint and Store(execution.checkpoint, fleets, team, pruning))
+        try:
+            scheduler.run(rungs, execution.checkpoint and Store(execution.checkpoint, fleets, team, pruning))
+        except KeyboardInterrupt as error:  # while compiling, or for the second time
+            error.partial = None  # type: ignore[attr-defined]
+            raise
         results = [harvest(fleet, halt) for fleet, halt in zip(fleets, scheduler.halts)]
         results = [result.replace(remarks=_remarks(fleet.job, result)) for fleet, result in zip(fleets, results)]
     return Executed(results, scheduler.interrupted)

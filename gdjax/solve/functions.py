@@ -132,8 +132,10 @@ def scalar_loss(loss: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[
     return checked
 
 
-def trace_loss(loss: Callable[..., Any], signature: Signature, batches: Iterable[PyTree]) -> dict[str, Traced]:
-    traces: dict[str, Traced] = {}
+def trace_loss(
+    loss: Callable[..., Any], signature: Signature, batches: Iterable[PyTree], known: Mapping[str, Traced] | None = None
+) -> dict[str, Traced]:
+    traces = dict(known or {})
     for batch in batches:
         if (name := batch_name(batch)) not in traces:
             try:

@@ -14,6 +14,7 @@ from gdjax.engine.fleet import Fleet
 from gdjax.engine.job import Job
 from gdjax.engine.site import Site
 from gdjax.pytree import PyTree
+from gdjax.rules.skeleton import Skeleton
 from gdjax.run.result import Result
 from gdjax.solve.call import local_devices
 
@@ -35,7 +36,7 @@ def solo_fleet(job: Job, devices: tuple[Any, ...] | None) -> tuple[Fleet, Callab
     def restore(result: Result) -> Result:
         if job.origin.arrays is None:
             return result
-        skeleton = job.problem.form.skeleton
+        skeleton = Skeleton.of(result.params)
         x = jax.tree.map(_sharded_like, skeleton.trainable(result.params), job.origin.arrays[0])
         return result.replace(params=skeleton.join(x, skeleton.riders(result.params)))
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,22 +10,22 @@ import numpy as np
 
 from gdjax.data.arrays import as_arrays, count_rows
 from gdjax.data.batches import Batches
-from gdjax.data.chunks import chunk_sizes, even_chunk
 from gdjax.data.source import Source
+from gdjax.engine.blueprint import has_user_code
 from gdjax.engine.job import Job
 from gdjax.pytree import PyTree, one_run, real_dtype
+from gdjax.rules import Frozen, Grouped, Muon, Schedule
 from gdjax.rules.base import Rule, State
 from gdjax.rules.selection import is_function
 from gdjax.rules.skeleton import Skeleton
-from gdjax.run.objective import Loss, batch_name
+from gdjax.rules.term import Term
+from gdjax.run.packing import FEWEST_LEAVES, Packed, with_packing
 from gdjax.run.problem import Form, Origin, Problem, Streams
 from gdjax.run.tracing import shapes_of
 from gdjax.solve import functions, settings
 from gdjax.solve.call import Call
-from gdjax.solve.functions import Args, Dynamic, Signature, batch_like
-from gdjax.solve.loss_checks import check_reduction, warn_of_broadcast
-
-PASS_ROWS, PASS_ENTRIES = 2048, 2**19  # in one chunk of a minibatch run's pass over all its data
+from gdjax.solve.functions import Args, Dynamic, Signature
+from gdjax.solve.splitting import Rows, split_loss
 
 
 def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job:
@@ -49,48 +47,32 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job
     origin, signature = _origin_of(call, streams, rule, dynamic)
     budget = settings.budget_of(call, sampler, rule)
 
-    chunk = settings.optional_count(call, "chunk_size")
-    splits = source is not None or not call.has_aux  # aux may not be a mean or a sum, so it is not split unasked
-    limit = sampler.batch_size if sampler and splits else None
-    val_rows = val_data is not None and count_rows(val_data, "val_data")
-    pass_chunk, val_chunk = (chunk or _pass_chunk(data, count, limit) for count in (rows, val_rows))
-    if source is not None:
-        pass_chunk = source.batch_size if isinstance(source, Batches) else pass_chunk or rows
-    stepped = _batches(data, [sampler.batch_size, sampler.short_size] if sampler else [rows], chunk)
-    passed = _batches(data, [rows], pass_chunk)
-    validated = [] if val_data is None else _batches(val_data, [val_rows], val_chunk)
-
-    loss = _loss_of(call, signature, stepped + passed + ([] if call.eval_args else validated))
-    if sampler or len(passed) > 1 or (chunk and rows and chunk < rows):
-        check_reduction(functions.scalar_loss(call.loss, call.has_aux), signature, loss, origin, data)
-    reported = None
-    if call.eval_args:
-        signature = dataclasses.replace(signature, args=Args({**(call.args or {}), **call.eval_args}, dynamic))
-        reported = _loss_of(call, signature, passed + validated)
+    start = (
+        (signature.x, signature.riders) if origin.arrays is None or isinstance(signature.x, Packed) else origin.arrays
+    )
+    split = split_loss(call, Rows(data, val_data, rows, sampler, source), signature, start, dynamic)
     held_out = shapes_of(data if val_data is None else val_data)
     recorded = ("loss", "grad_norm", *list(signs)[1:], *["params"] * bool(call.record_params))
     form = Form(
         skeleton=signature.skeleton,
-        dtype=real_dtype((signature.x, [traced.shapes[0] for traced in loss.traces.values()])),
+        dtype=real_dtype((signature.x, [traced.shapes[0] for traced in split.loss.traces.values()])),
         sampler=sampler,
-        chunk=chunk,
-        pass_chunk=pass_chunk,
-        val_chunk=val_chunk,
+        chunk=split.chunk,
+        pass_chunk=split.pass_chunk,
+        val_chunk=split.val_chunk,
         has_key=bool(call.has_key),
         has_aux=bool(call.has_aux),
         signs=tuple(signs.items()),
         needs=settings.needs_of(stop, keep, signs),
         check_every=settings.check_interval(call, sampler, rule) if stop or keep else 1,
         keep=keep,
+        may_pause=has_user_code(rule) or _holds(rule, Schedule),
         recorded=() if record_every == 0 else recorded,
     )
-    traced = {name: functions.trace_metric(name, metric, signature, held_out) for name, metric in metrics.items()}
+    traced = {name: functions.trace_metric(name, metric, split.reporting, held_out) for name, metric in metrics.items()}
     data = data if source is None else source.placeholder
-    problem = Problem(form, loss, reported, traced, rule, stop, data, val_data, streams, settings.offset_of(call))
-    if source is not None and any(shape.shape[:1] == (pass_chunk,) for shape in _aux_shapes(loss, passed[0])):
-        raise ValueError(
-            "With streamed data, aux is averaged or summed like the loss, so it cannot have an entry a row."
-        )
+    offset = settings.offset_of(call)
+    problem = Problem(form, split.loss, split.reported_loss, traced, rule, stop, data, val_data, streams, offset)
     return Job(problem, origin, choices, budget, record_every, seconds, source)
 
 
@@ -107,10 +89,6 @@ def _as_streamed(call: Call, source: Source) -> Call:
     if call.batch_size is None and call.chunk_size is None:
         raise ValueError("A full batch is never split unasked, so streamed data needs batch_size or chunk_size.")
     return call._replace(data=source.sample)
-
-
-def _aux_shapes(loss: Loss, batch: PyTree) -> list[Any]:
-    return jax.tree.leaves(loss.traces[batch_name(batch)].shapes[1])
 
 
 def _data_of(call: Call) -> tuple[PyTree, PyTree, int | None]:
@@ -134,7 +112,7 @@ def _origin_of(call: Call, streams: Streams | None, rule: Rule, dynamic: Dynamic
             raise TypeError(f"{name} must be a dict of keyword arguments, but is {getattr(call, name)!r:.80}.")
     if call.record_params and call.record_every == 0:
         raise ValueError("record_params=True needs a history, and record_every=0 keeps none.")
-    key = streams and jax.eval_shape(lambda: jax.random.key(0, impl=streams.impl))
+    key = streams and jax.ShapeDtypeStruct((), jax.random.key_dtype(streams.impl))
     if is_function(call.start):
         draw, skeleton = functions.trace_start(call.start, key)
         origin, (x, riders) = Origin(None, draw, call.state), draw.shapes
@@ -144,6 +122,8 @@ def _origin_of(call: Call, streams: Streams | None, rule: Rule, dynamic: Dynamic
         x, riders = shapes_of(origin.arrays)
     if call.state is not None:
         _check_state(call.state, rule, x)
+    if len(skeleton.roles) >= FEWEST_LEAVES and _can_pack(call, rule, origin):
+        skeleton, x = with_packing(skeleton, x)
     return origin, Signature(skeleton, x, riders, Args(call.args or {}, dynamic), key if call.has_key else None)
 
 
@@ -155,20 +135,14 @@ def _check_state(state: Any, rule: Rule, x: PyTree) -> None:
         raise ValueError("state was made by another kind of rule, or for parameters of other shapes.")
 
 
-def _pass_chunk(data: PyTree, rows: int | None, batch_size: int | None) -> int | None:
-    if not rows or batch_size is None:
-        return None
-    entries = max(1, sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(one_run(data))))
-    return even_chunk(rows, max(batch_size, min(PASS_ROWS, PASS_ENTRIES // entries)))
+def _can_pack(call: Call, rule: Rule, origin: Origin) -> bool:
+    """Whether nothing tells one leaf from another: no mask, term or matrix rule, no code of the user's, no sharding."""
+    if has_user_code((rule, call.stop)) or _holds(rule, Term | Frozen | Grouped | Muon):
+        return False
+    return not any(
+        isinstance(a, jax.Array) and jax.typeof(a).sharding.mesh.size > 1 for a in jax.tree.leaves(origin.arrays)
+    )
 
 
-def _batches(data: PyTree, sizes: list[Any], chunk: int | None) -> list[PyTree]:
-    if data is None:
-        return [None]
-    return [batch_like(data, rows) for size in sizes if size for rows in chunk_sizes(size, chunk)]
-
-
-def _loss_of(call: Call, signature: Signature, batches: list[PyTree]) -> Loss:
-    traces = functions.trace_loss(functions.scalar_loss(call.loss, call.has_aux), signature, batches)
-    warn_of_broadcast(traces, len(jax.tree.leaves(signature.x)))
-    return Loss(traces, signature.args.arrays, settings.one_of("reduction", call.reduction, ("mean", "sum")))
+def _holds(rule: Rule, kind: Any) -> bool:
+    return any(isinstance(node, kind) for node in jax.tree.leaves(rule, is_leaf=lambda node: isinstance(node, kind)))

@@ -13,6 +13,7 @@ from jax import Array
 from gdjax.engine.checkpoint import Checkpoint
 from gdjax.engine.fleet import Fleet
 from gdjax.engine.site import Site
+from gdjax.engine.team import Team
 from gdjax.pytree import PyTree, as_count
 from gdjax.rules.base import State
 from gdjax.run.tracing import is_tracing
@@ -85,7 +86,9 @@ def sweep(
     signs = dict(jobs[0].problem.form.signs)
     if any(dict(job.problem.form.signs) != signs for job in jobs):
         raise ValueError("Every run of a sweep must report the same metrics, so val_data and metrics cannot be absent.")
-    site = Site(execution.devices or local_devices())
+    if len({job.seconds for job in jobs}) > 1:
+        raise ValueError("A TimeLimit covers the whole call, so it cannot differ between runs.")
+    site = Team(jobs).agree(Site(execution.devices or local_devices()))
     fleets = [Fleet(job, site, execution.width) for job in jobs]
     rungs = prune.rungs(Coordinates.of(cells, jobs), signs, [job.budget for job in jobs]) if prune else []
     executed = execute(fleets, execution, rungs, prune)

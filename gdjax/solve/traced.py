@@ -28,6 +28,7 @@ from gdjax.run.report import assemble
 from gdjax.run.result import Result
 from gdjax.run.status import RUNNING, Status
 from gdjax.run.step import Run, begin
+from gdjax.run.stopping import Stationary
 from gdjax.solve.call import Execution
 from gdjax.solve.implicit import with_implicit_derivative
 from gdjax.solve.placement import row_mesh, split_by_rows
@@ -91,9 +92,14 @@ class _Solver:
 
         def solve(*values: Any) -> Finished:
             given = dict(zip(moving, values))
-            return self.unrolled(*treedef.unflatten(given.get(index, leaf) for index, leaf in enumerate(leaves)))
+            problem, origin = treedef.unflatten(given.get(index, leaf) for index, leaf in enumerate(leaves))
+            return self.unrolled(problem.replace(form=dataclasses.replace(problem.form, persists=persists)), origin)
 
-        return jax.jvp(solve, [leaves[index] for index in moving], [changes[index] for index in moving])
+        # A run that starts at its answer has converged long before its derivative has, so under the default stop
+        # the derivative is that of the whole budget.
+        persists = any(isinstance(criterion, Stationary) for criterion in primals[0].stop)
+        found, slopes = jax.jvp(solve, [leaves[index] for index in moving], [changes[index] for index in moving])
+        return self.looped(*lax.stop_gradient(primals)) if persists else found, slopes
 
 
 def _outcome(problem: Problem, first: Run, run: Run) -> Outcome:

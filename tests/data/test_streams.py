@@ -71,7 +71,7 @@ class Counted:
     def __iter__(self):
         self.passes += 1
         for index, batch in enumerate(self.batches):
-            yield self.fault(batch) if self.fault and (self.passes, index) == (3, 17) else batch
+            yield self.fault(batch) if self.fault and (self.passes, index) == (4, 17) else batch
 
 
 def test_one_pass_feeds_every_run():
@@ -93,7 +93,7 @@ def test_a_failing_source_is_named_and_the_checkpoint_survives(fault, tmp_path):
         fit(Counted(batches_of(DATA, 8), fault), checkpoint=tmp_path)
     source = Counted(batches_of(DATA, 8))
     assert_same_bits(fit(source, checkpoint=tmp_path), fit(batches_of(DATA, 8)))
-    assert source.passes == 1 + 3 + 1  # epoch 0 was not read again; the last step looks into epoch 3
+    assert source.passes == 2 + 3 + 1  # to count and recognise it, epochs 1 and 2 and a look into 3, and to report
 
 
 def test_a_grain_pipeline():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import gdjax as gd
+from gdjax.engine.voyage import Voyage
 from tests.common import assert_same_bits, quadratic
 
 ENDLESS = {"steps": 10**9, "stop": gd.GradNorm(1e-6)}
@@ -38,7 +39,7 @@ def test_no_time_at_all_reports_the_start():
 @pytest.mark.parametrize("solve", [alone, swept])
 def test_ctrl_c_reraises_with_the_work_so_far(solve, monkeypatch):
     stepping = threading.Event()
-    monkeypatch.setattr("gdjax.engine.progress.Progress.update", lambda self: stepping.set())
+    monkeypatch.setattr(Voyage, "park", lambda voyage, park=Voyage.park: (park(voyage), stepping.set()))
     threading.Thread(target=lambda: (stepping.wait(), time.sleep(0.3), _thread.interrupt_main())).start()
     with pytest.raises(KeyboardInterrupt) as caught:
         solve()

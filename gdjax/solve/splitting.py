@@ -1,0 +1,136 @@
+"""Decides how rows are split into chunks, and traces the loss for every shape that this gives it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gdjax.data.batches import Batches
+from gdjax.data.chunks import chunk_sizes, even_chunk, rows_of
+from gdjax.data.sampling import Sampler
+from gdjax.data.source import Source
+from gdjax.engine.cost import Cost
+from gdjax.engine.primitives import spread
+from gdjax.pytree import PyTree, one_run
+from gdjax.run.objective import Combined, Loss
+from gdjax.run.tracing import Traced
+from gdjax.solve import settings
+from gdjax.solve.additivity import adds_up
+from gdjax.solve.broadcasts import warn_of_broadcast
+from gdjax.solve.call import Call
+from gdjax.solve.functions import Args, Dynamic, Signature, batch_like, scalar_loss, trace_loss
+
+PASS_ROWS, PASS_ENTRIES = 2048, 2**19  # in one chunk of a minibatch run's pass over all its data
+WHOLE_PASS_BYTES = 2**32  # of intermediate values, up to which a loss that cannot be split is given all its rows
+
+
+class Rows(NamedTuple):
+    """A call's data. If it is streamed, `data` is a few rows of it."""
+
+    data: PyTree
+    val_data: PyTree
+    count: int | None
+    sampler: Sampler | None
+    source: Source | None
+
+    @property
+    def val_count(self) -> int | None:
+        return None if self.val_data is None else rows_of(one_run(self.val_data))
+
+    @property
+    def step_sizes(self) -> list[Any]:
+        return [self.sampler.batch_size, self.sampler.short_size] if self.sampler else [self.count]
+
+
+class Split(NamedTuple):
+    loss: Loss
+    reported_loss: Loss | None
+    reporting: Signature
+    chunk: int | None
+    pass_chunk: int | None
+    val_chunk: int | None
+
+
+def split_loss(call: Call, rows: Rows, signature: Signature, start: PyTree, dynamic: Dynamic) -> Split:
+    function, reduction = (
+        scalar_loss(call.loss, call.has_aux),
+        settings.one_of("reduction", call.reduction, ("mean", "sum")),
+    )
+    chunk, sampler = settings.optional_count(call, "chunk_size"), rows.sampler
+    traces = trace_loss(function, signature, _batches(rows.data, rows.step_sizes, chunk))
+    first = next(iter(traces.values()))
+    splits = sampler is not None or (chunk is not None and chunk < max(rows.count or 0, rows.val_count or 0))
+    additive = not splits or adds_up(function, first, signature, start, rows.data, reduction)
+    if not additive and not isinstance(rows.source, Batches):
+        _check_unsplit(function, signature, rows, chunk, reduction)
+    # aux may not be a mean or a sum either, so it is not split unasked.
+    unasked = sampler.batch_size if sampler and (rows.source or (additive and not call.has_aux)) else None
+    pass_chunk, val_chunk = (chunk or _pass_chunk(rows.data, count, unasked) for count in (rows.count, rows.val_count))
+    if rows.source is not None:
+        pass_chunk = rows.source.batch_size if isinstance(rows.source, Batches) else pass_chunk or rows.count
+    passed = _batches(rows.data, [rows.count], pass_chunk)
+    validated = [] if rows.val_data is None else _batches(rows.val_data, [rows.val_count], val_chunk)
+
+    def loss_of(signature: Signature, batches: list[PyTree], known: dict[str, Traced]) -> Loss:
+        traces = trace_loss(function, signature, batches, known)
+        warn_of_broadcast(traces, len(jax.tree.leaves(signature.x)))
+        in_parts = call.has_aux and pass_chunk is not None and (rows.source or pass_chunk < (rows.count or 0))
+        aux = _aux_rules(function, signature, rows, pass_chunk or 0, reduction) if in_parts else ()
+        return Loss(traces, signature.args.arrays, reduction, aux)
+
+    if not call.eval_args:
+        return Split(loss_of(signature, passed + validated, traces), None, signature, chunk, pass_chunk, val_chunk)
+    reporting = dataclasses.replace(signature, args=Args({**(call.args or {}), **call.eval_args}, dynamic))
+    losses = loss_of(signature, passed, traces), loss_of(reporting, passed + validated, {})
+    return Split(*losses, reporting, chunk, pass_chunk, val_chunk)
+
+
+def _check_unsplit(function: Any, signature: Signature, rows: Rows, chunk: int | None, reduction: str) -> None:
+    """A loss that couples its rows, or divides by a weight, must see each batch whole, and if it can all the data."""
+    fault = f"The loss of many rows is not the {reduction} of the losses of their parts, as when it normalizes by them"
+    if chunk is not None and chunk < rows.step_sizes[0]:
+        raise ValueError(f"{fault}, so chunk_size would change its gradient. Leave that out, or rewrite the loss.")
+    if chunk is None:
+        jaxpr = signature.trace(function, batch_like(rows.data, max(rows.count or 0, rows.val_count or 0))).code.jaxpr
+        if rows.source or Cost().add(jaxpr, [True] * len(jaxpr.invars)).scratch > WHOLE_PASS_BYTES:
+            raise ValueError(
+                f"{fault}, and all {rows.count:,} rows are too many to take at once. Pass chunk_size="
+                f"{rows.step_sizes[0]}, or more, to report its {reduction} over chunks of that size."
+            )
+
+
+def _aux_rules(function: Any, signature: Signature, rows: Rows, size: int, reduction: str) -> tuple[Combined, ...]:
+    """How each leaf of aux is put together from chunks."""
+    traced, larger = (signature.trace(function, batch_like(rows.data, count)) for count in (size, size + 1))
+    jaxpr, first = traced.code.jaxpr, len(jax.tree.leaves((signature.x, signature.riders)))
+    from_rows = [first <= index < first + len(jax.tree.leaves(rows.data)) for index in range(len(jaxpr.invars))]
+    rules = []
+    for (path, like), other, varies in zip(
+        jax.tree.leaves_with_path(traced.shapes[1]), jax.tree.leaves(larger.shapes[1]), spread(jaxpr, from_rows)[1:]
+    ):
+        by_row = like.shape[:1] == (size,) and other.shape == (size + 1, *like.shape[1:])
+        counts = varies and reduction == "mean" and not jnp.issubdtype(like.dtype, jnp.inexact)
+        if (rows.source is not None and by_row) or (not by_row and (like.shape != other.shape or counts)):
+            raise ValueError(
+                f"aux{jax.tree_util.keystr(path)} ({like.dtype}{list(like.shape)}) cannot be put together from chunks "
+                f"of rows. Return a {reduction} over rows{'' if rows.source else ', or one entry a row'}."
+            )
+        rules.append(Combined.JOINED if by_row else Combined.LIKE_THE_LOSS if varies else Combined.AVERAGED)
+    return tuple(rules)
+
+
+def _pass_chunk(data: PyTree, rows: int | None, batch_size: int | None) -> int | None:
+    if not rows or batch_size is None:
+        return None
+    entries = max(1, sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(one_run(data))))
+    return even_chunk(rows, max(batch_size, min(PASS_ROWS, PASS_ENTRIES // entries)))
+
+
+def _batches(data: PyTree, sizes: list[Any], chunk: int | None) -> list[PyTree]:
+    if data is None:
+        return [None]
+    return [batch_like(data, rows) for size in sizes if size for rows in chunk_sizes(size, chunk)]

@@ -14,6 +14,7 @@ from gdjax.solve.coordinates import plain
 
 WIDE = 30  # the ratio of largest to smallest, above which a scale is logarithmic
 LEGEND_ENTRIES, TICKS = 12, 12
+CROSS_ROWS = 6  # along the top, which mark failures
 FAILURE = "crimson"
 
 
@@ -68,6 +69,13 @@ def label_ticks(axis: Any, labels: Sequence[Any] | np.ndarray, slant: bool = Fal
     axis.set_ticks(places, texts, **({"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}))
 
 
-def add_legend(ax: Axes, title: str | None = None, **options: Any) -> None:
+def cross_height(row: int) -> float:
+    """As a share of the Axes' height."""
+    return 0.98 - 0.03 * row
+
+
+def add_legend(ax: Axes, rows_of_crosses: int = 0, **options: Any) -> None:
+    """By default in the emptiest place below the rows of crosses, which it must not hide."""
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(title=title and literal(title), fontsize="small", title_fontsize="small", **options)
+        room = (0, 0, 1, cross_height(rows_of_crosses - 1) - 0.02 if rows_of_crosses else 1)
+        ax.legend(**{"fontsize": "small", "loc": "best", "bbox_to_anchor": room, **options})

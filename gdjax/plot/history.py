@@ -58,7 +58,7 @@ def curves(
             ax.set_title(f"The best {len(entries)} of {len(table.run):,} settings", fontsize="medium")
     _fit_height(ax, np.array([first for first, _ in drawn]), np.concatenate([line for _, line in drawn]))
     ax.set(xlabel="step", ylabel=ylabel)
-    canvas.add_legend(ax)
+    canvas.add_legend(ax, rows_of_crosses=1)
     return ax
 
 
@@ -82,7 +82,8 @@ def _draw_band(
         ax.fill_between(marks, low, high, color=colour, alpha=0.2, linewidth=0)
     if failed.any():
         ends = each[failed][:MAX_CROSSES]
-        ax.plot(steps[ends, last[ends]], np.full(len(ends), 0.98), "x", c=colour, transform=ax.get_xaxis_transform())
+        top = np.full(len(ends), canvas.cross_height(0))
+        ax.plot(steps[ends, last[ends]], top, "x", c=colour, transform=ax.get_xaxis_transform())
     return median[0], median
 
 

@@ -41,7 +41,7 @@ def against(
         own = np.flatnonzero(line == number)
         label = line_label(coords, table.run[own[0]], lines) if number in named else None
         style = {"color": colour, "label": label or None, "linestyle": "-" if quantity and not companions else ""}
-        _draw_line(ax, position[own], table, own, style, 0.98 - 0.025 * (number % 6))
+        _draw_line(ax, position[own], table, own, style, canvas.cross_height(number % canvas.CROSS_ROWS))
     if table.failed.any():
         ax.plot([], [], "x", color="black", label="failed")
     if table.pruned.any():
@@ -50,9 +50,10 @@ def against(
         canvas.label_ticks(ax.xaxis, labels, slant=True)
     elif canvas.is_geometric(labels):
         ax.set_xscale("log")
-    _fit_height(ax, table, min(count, 6) if table.failed.any() else 0)
+    rows_of_crosses = min(count, canvas.CROSS_ROWS) if table.failed.any() else 0
+    _fit_height(ax, table, rows_of_crosses)
     ax.set(xlabel=canvas.literal(x), ylabel=value_label(runs, metric, [x, *lines], over))
-    canvas.add_legend(ax)
+    canvas.add_legend(ax, rows_of_crosses)
     return ax
 
 
@@ -126,4 +127,4 @@ def _fit_height(ax: Axes, table: Pivot, rows_of_crosses: int) -> None:
     if rows_of_crosses:
         scale = ax.yaxis.get_transform()
         low, high = scale.transform(np.array(ax.get_ylim()))
-        ax.set_ylim(top=scale.inverted().transform(np.array([high + 0.03 * rows_of_crosses * (high - low)]))[0])
+        ax.set_ylim(top=scale.inverted().transform(np.array([high + 0.036 * rows_of_crosses * (high - low)]))[0])

@@ -53,6 +53,11 @@ class Recipe:
         device = {"backend": backend, "kind": jax.local_devices(backend=backend)[0].device_kind}
         return {"versions": _versions(), "device": device | {"machine": platform.machine()}, "x64": self.x64}
 
+    def changes(self, backend: str) -> list[str]:
+        """How this machine differs from the one that made the runs."""
+        then, now = (p["versions"] | p["device"] for p in (self.provenance(backend), Recipe.provenance(self, backend)))
+        return [f"{name} was {then[name]} and is {now[name]}" for name in now if then.get(name, now[name]) != now[name]]
+
     def jobs(self, again: Mapping[str, Any]) -> list[Job]:
         """The sweep's jobs. `again` holds arguments of `sweep` that are given anew, and must be as they were."""
         if unknown := [name for name in again if name not in Call._fields or name == "seed"]:

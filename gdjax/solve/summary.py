@@ -117,10 +117,11 @@ def _verdict(table: Table) -> list[str]:
 def _score(standings: Standings, setting: int) -> str:
     """The mean, to the digits that its standard error supports."""
     mean, error = standings.mean[setting], standings.error[setting]
-    if not error > 1e-6 * abs(mean):
+    if not 1e-6 * abs(mean) < error < np.inf:
         return f"{mean:.6g}"
     digits = int(np.floor(np.log10(max(abs(mean), error))) - np.floor(np.log10(error))) + 1
-    return f"{mean:.{max(digits, 2)}g} +- {error:.{1 if digits > 1 else 2}g}"
+    shown = f"{mean:#.{max(digits, 2)}g}".removesuffix(".")
+    return f"{shown} +- {error:.{1 if digits > 1 else 2}g}"
 
 
 def _edge(coords: Coordinates, standings: Standings, name: str) -> str:

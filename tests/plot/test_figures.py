@@ -50,6 +50,12 @@ def test_against_draws_means_and_marks_failures(runs, ax):
     assert (ax.get_xscale(), ax.get_yscale(), ax.get_xlabel(), ax.get_ylabel()) == ("log", "log", "lr", "loss")
 
 
+def test_the_legend_hides_no_cross(runs, ax):
+    gd.plot.against(runs, "lr", "steps", by="rule", ax=ax).figure.draw_without_rendering()
+    crosses = [line.get_transform().transform(line.get_xydata()) for line in ax.lines if line.get_marker() == "x"]
+    assert ax.get_legend().get_window_extent().y1 < np.concatenate(crosses)[:, 1].min() - 3
+
+
 def test_an_axis_that_is_not_shown_is_taken_at_its_best(runs, ax):
     gd.plot.against(runs, "rule", "grad_norm", by=(), ax=ax)
     best = [runs.sel(rule=rule).best_setting() for rule in ("plain", ODD)]

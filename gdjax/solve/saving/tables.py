@@ -88,10 +88,15 @@ def _encoded(encode: Encoder, part: Part, rows: np.ndarray) -> dict[str, Any]:
     }
 
 
+def _as_plan(saved: dict[str, Any]) -> Plan:
+    """A field that is newer than the file takes its default, or None. If that changes any bits, `rerun` says so."""
+    defaults = {f.name: None if f.default is dataclasses.MISSING else f.default for f in dataclasses.fields(Plan)}
+    return Plan(**{name: saved.get(name, default) for name, default in defaults.items()})
+
+
 def _decoded(decode: Decoder, part: dict[str, Any], templates: list[Template]) -> Part:
     decode.template = fitting(templates, part["outline"], part["statics"]) if templates else None
     fields = {name: decode(value) for name, value in part["result"].items()}
-    known = {field.name for field in dataclasses.fields(Plan)}
-    plans = [(step, Plan(**{k: v for k, v in decode(plan).items() if k in known})) for step, plan in part["plans"]]
+    plans = [(step, _as_plan(decode(plan))) for step, plan in part["plans"]]
     layout = Layout(plans, Spacing(*decode(part["spacing"])), decode(part["limits"]))
     return Part(Result(**fields, remarks=Remarks(**part["remarks"])), layout, decode(part["rows"]))

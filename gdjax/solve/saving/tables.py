@@ -91,7 +91,8 @@ def _encoded(encode: Encoder, part: Part, rows: np.ndarray) -> dict[str, Any]:
 def _as_plan(saved: dict[str, Any]) -> Plan:
     """A field that is newer than the file takes its default, or None. If that changes any bits, `rerun` says so."""
     defaults = {f.name: None if f.default is dataclasses.MISSING else f.default for f in dataclasses.fields(Plan)}
-    return Plan(**{name: saved.get(name, default) for name, default in defaults.items()})
+    fields: dict[str, Any] = {name: saved.get(name, default) for name, default in defaults.items()}
+    return Plan(**fields)
 
 
 def _decoded(decode: Decoder, part: dict[str, Any], templates: list[Template]) -> Part:

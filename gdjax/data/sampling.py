@@ -36,7 +36,7 @@ class Sampler:
 
     def indices(self, word: Array, steps: Array) -> Array:
         """Row numbers, of shape (len(steps), batch_size). A short batch is the first `short_size` of its line."""
-        steps, within = jnp.meshgrid(steps, jnp.arange(self.batch_size, dtype=jnp.int32), indexing="ij")
+        steps, within = steps[:, None], jnp.arange(self.batch_size, dtype=jnp.int32)[None]
         if self.sampling == "replacement":
             return uniform_below(self.rows, fold(word, steps, within))
         period = jnp.int32(self.steps_per_epoch)
@@ -46,10 +46,8 @@ class Sampler:
             return position
         return permuted(position, self.rows, fold(word, jax.lax.div(steps, period)))
 
-    def batches(self, data: PyTree, word: Array, steps: Array) -> PyTree:
-        """The batches of several steps in one gather, stacked on a new first axis."""
-        indices = self.indices(word, steps)
-        return jax.tree.map(
-            lambda array: jnp.asarray(array).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False),
-            data,
-        )
+
+def gathered(data: PyTree, indices: Array) -> PyTree:
+    """The rows with these numbers, which may have any shape."""
+    options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    return jax.tree.map(lambda array: jnp.asarray(array).at[indices].get(**options), data)

@@ -29,32 +29,30 @@ def fold(word: Array, *values: Array) -> Array:
 def permuted(index: Array, size: int, word: Array) -> Array:
     """Where the permutation of `range(size)` named by `word` sends each `index`.
 
-    A Feistel network permutes a grid just larger than `size`. An index that lands outside goes through again.
+    Each round turns the range by a random amount, lays most of it out as a grid, and shifts every column and then
+    every row by its own random amount (a Feistel network). The few numbers that do not fit the grid wait a round.
     """
-    # Even sides let odd permutations occur, and small grids need more rounds to forget their order.
-    height = max(4, 2 * math.ceil(math.sqrt(size) / 2))
-    width = max(4, 2 * math.ceil(size / height / 2))
-    double_rounds = 12 if size < 256 else 6 if size < 16384 else 3
+    # An even height lets odd permutations occur, and small grids need more rounds to forget their order.
+    height = min(size, 2 * max(1, math.isqrt(size) // 2))
+    width = size // height
+    rounds = 24 if size < 64 else 12 if size < 1024 else 6 if size < 16384 else 4
 
-    def shifted(value: Array, by: Array, salt: Array, side: int) -> Array:
-        noise = scramble(by * GOLDEN + salt)
-        value = value + ((noise >> 16) * np.uint32(side) >> 16)
-        return jnp.minimum(value, value - np.uint32(side))  # unsigned, so this is the remainder
+    def shifted(value: Array, by: Array, side: int) -> Array:
+        return jnp.minimum(value + by, value + by - np.uint32(side))  # unsigned, so this is the remainder
 
-    def double_round(number: Array, cell: tuple[Array, Array]) -> tuple[Array, Array]:
-        salt = fold(word, jnp.asarray(number))
-        row = shifted(cell[0], cell[1], salt, height)
-        return row, shifted(cell[1], row, ~salt, width)
+    def noise(line: Array, salt: Array, side: int) -> Array:
+        return (scramble(line * GOLDEN + salt) >> 16) * np.uint32(side) >> 16
 
-    def walk(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        index, pending = carry
-        cell = jax.lax.div(index, np.uint32(width)), jax.lax.rem(index, np.uint32(width))
-        row, column = jax.lax.fori_loop(0, double_rounds, double_round, cell)
-        index = jnp.where(pending, row * np.uint32(width) + column, index)
-        return index, index >= np.uint32(size)
+    def one_round(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        index, salt = carry
+        index = shifted(index, _high_word(salt, np.uint32(size)), size)
+        row, column = jax.lax.div(index, np.uint32(width)), jax.lax.rem(index, np.uint32(width))
+        row = shifted(row, noise(column, salt, height), height)
+        column = shifted(column, noise(row, ~salt, width), width)
+        index = jnp.where(index < np.uint32(height * width), row * np.uint32(width) + column, index)
+        return index, scramble(salt + GOLDEN)
 
-    start = index.astype(jnp.uint32), jnp.ones(index.shape, bool)
-    return jax.lax.while_loop(lambda carry: carry[1].any(), walk, start)[0].astype(jnp.int32)
+    return jax.lax.fori_loop(0, rounds, one_round, (index.astype(jnp.uint32), word))[0].astype(jnp.int32)
 
 
 def uniform_below(size: int, word: Array) -> Array:

@@ -40,7 +40,9 @@ class Plan:
     axis: int  # where the run axis stands: 0 or -1
     shares: bool  # whether the runs of a tile have one seed and one data set
     tiles: int  # in a slab, which is what one compiled call advances
-    gathered: int  # steps whose batches are gathered at once
+    gathered: int  # steps whose batches are drawn at once
+    rows_ahead: bool  # whether their rows are gathered then too
+    strands: int  # loops that share the chunks of a pass over the data
     burst: int  # steps between looks at whether any run is left
     fused: bool  # whether the innermost loop may become one CPU kernel
     matrix_bound: bool
@@ -90,6 +92,8 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
         shares=shares,
         tiles=_floor_power_of_two(min(room, 256, 2 * -(-tiles // hardware.workers) - 1)),
         gathered=min(1024, _floor_power_of_two(GATHER_BYTES * (1 if on_cpu else 64) // max(1, gather_bytes))),
+        rows_ahead=True,
+        strands=1,
         burst=1 if on_cpu else 16,
         fused=on_cpu and (tiles >= hardware.workers or cost.largest * width <= PARALLEL_SIZE),
         matrix_bound=axis == 0 and products + cost.awkward > cost.elementwise and products > 1e3,

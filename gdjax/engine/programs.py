@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from gdjax.engine.blueprint import Blueprint, Slot, Varies
+from gdjax.engine.convolutions import with_products
 from gdjax.engine.kernel import compiler_options, fuse
 from gdjax.engine.lanes import Lanes, is_lanes, lift
 from gdjax.engine.plan import Plan
@@ -141,11 +142,15 @@ class Programs:
 
         given, state, numbers, block, totals = arguments
         problem, origin = blueprint.treedef.unflatten(map(leaf, blueprint.slots, given))
+        if plan.backend == "cpu":
+            losses = {"loss": problem.loss, "reported_loss": problem.reported_loss}
+            tuned = {name: loss and with_products(loss) for name, loss in losses.items()}
+            problem = problem.replace(**tuned)
         if problem.streamed:
             problem = problem.replace(data=problem.data.replace(block=block, totals=jax.tree.map(lanes, totals)))
         run = jax.tree.structure(blueprint.run).unflatten(map(lanes, state)) if state else None
         wrappers = (functools.partial(lift, axis=plan.axis), functools.partial(fuse, plan=plan))
-        loop = Loop(problem, *wrappers, gathered=plan.gathered, burst=plan.burst)
+        loop = Loop(problem, *wrappers, gathered=plan.gathered, rows_ahead=plan.rows_ahead, burst=plan.burst)
         controls = Controls(*(numbers[index] for index in range(4)), numbers[4:])
         outputs = stage.function(Tile(loop, origin, run, controls, lanes(jnp.zeros(plan.width, bool))), *stage.options)
         return jax.tree.map(runs_first, outputs, is_leaf=lambda node: isinstance(node, Lanes | Stacked))

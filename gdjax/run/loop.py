@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from gdjax.data.chunks import batch_at, rows_of
-from gdjax.data.sampling import Sampler
+from gdjax.data.sampling import gathered
 from gdjax.pytree import PyTree, tree_where
 from gdjax.run.history import is_costly, record, restart_tally
 from gdjax.run.problem import Problem, Streams
@@ -35,7 +35,8 @@ class Loop:
     problem: Problem
     lift: Wrapper = unchanged  # makes a function of one run a function of a tile
     fuse: Wrapper = unchanged  # compiles the innermost loop as one kernel
-    gathered: int = 1  # steps whose batches are gathered at once
+    gathered: int = 1  # steps whose batches are drawn at once
+    rows_ahead: bool = True  # whether their rows are gathered then too, which pays for small batches
     burst: int = 1  # steps between looks at whether any run is left; a look costs a GPU a trip to the host
 
     def advance(self, run: Run, clock: Array, until: Any, marks: Array, count: Any) -> tuple[Carry, PyTree]:
@@ -114,6 +115,7 @@ class Loop:
         def on_rows(size: int | None) -> Callable[[], tuple[Array, PyTree]]:
             def evaluate_batch(problem: Problem, x: PyTree, riders: Any, batches: PyTree) -> tuple[Array, PyTree]:
                 rows = batch_at(batches, index, size)
+                rows = gathered(problem.data, rows) if self._gathers_late else rows
                 return evaluate(problem, x, riders, problem.data if sampler is None else rows, step)
 
             return lambda: self.lift(evaluate_batch)(problem, run.x, run.riders, batches)
@@ -130,7 +132,17 @@ class Loop:
             return None
         steps = problem.offset + first + jnp.arange(count, dtype=jnp.int32)
         streams = None if sampler.sampling == "ordered" else problem.streams
-        return self.lift(lambda data, streams: _batches(sampler, data, streams, steps))(problem.data, streams)
+
+        def draw(data: PyTree, streams: Streams | None) -> PyTree:
+            indices = sampler.indices(jnp.zeros((), jnp.uint32) if streams is None else streams.order_word(), steps)
+            return indices if self._gathers_late else gathered(data, indices)
+
+        return self.lift(draw)(problem.data, streams)
+
+    @property
+    def _gathers_late(self) -> bool:
+        """Whether only row numbers are found ahead, and each step gathers its own rows."""
+        return self.problem.form.sampler is not None and not self.problem.streamed and not self.rows_ahead
 
     @property
     def _checks_apart(self) -> bool:
@@ -161,10 +173,6 @@ class Loop:
 
     def _restart_tally(self, run: Run, due: Array) -> Run:
         return run if run.tally is None else self.lift(restart_tally)(run, due)
-
-
-def _batches(sampler: Sampler, data: PyTree, streams: Streams | None, steps: Array) -> PyTree:
-    return sampler.batches(data, jnp.zeros((), jnp.uint32) if streams is None else streams.order_word(), steps)
 
 
 def _any_running(run: Run) -> Array:

@@ -20,7 +20,7 @@ from gdjax.rules.selection import filled
 from gdjax.run.measure import tested_loss
 from gdjax.run.problem import Problem
 from gdjax.run.tracing import equations
-from gdjax.solve.implicit import _plain
+from gdjax.solve.implicit import as_descent
 from gdjax.solve.recipe import at_rows
 
 DENSE_SIZE = 256  # parameters, up to which the whole Hessian is formed
@@ -46,7 +46,7 @@ def examine(job: Job, rows: np.ndarray, x: PyTree, riders: list[Any]) -> Verdict
     if job.source is not None:
         raise ValueError("minima needs the loss's curvature over all the data at once, but this data is streamed.")
     problem = job.problem
-    problem = problem.replace(rule=_plain(problem.rule, jnp.ones(())), stop=(), metrics={}, val_data=None)
+    problem = problem.replace(rule=as_descent(problem.rule, jnp.ones(())), stop=(), metrics={}, val_data=None)
     columns = [leaf for leaf in jax.tree.leaves(problem) if isinstance(leaf, Column)]
     leaves, treedef = jax.tree.flatten(problem)
     shared = jax.device_put([None if isinstance(leaf, Column) else leaf for leaf in leaves])
@@ -127,7 +127,7 @@ def _linearized(
     peak = lax.fori_loop(0, 8, lambda _, v: product(_unit(v)), _scattered(0, vector))
     bend = jnp.maximum(jnp.linalg.norm(peak), abs(slope).max() / jnp.maximum(1, abs(vector).max()))
     lr = 1 / jnp.where(bend > 0, 4 * bend, 1)
-    plain = _plain(rule, lr)
+    plain = as_descent(rule, lr)
 
     def speed(vector: Array) -> Array:
         x = whole(vector)

@@ -1,0 +1,83 @@
+"""Rewrites a loss's convolutions as matrix products, which XLA runs several times faster on a CPU."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Literal
+
+from gdjax.run.objective import Loss
+from gdjax.run.tracing import Code, Traced, equations
+
+MOST_TAPS, MOST_PATCH_ENTRIES = 25, 2**22
+
+
+def with_products(loss: Loss) -> Loss:
+    return loss.replace(traces={name: _rewritten(traced) for name, traced in loss.traces.items()})
+
+
+def _rewritten(traced: Traced) -> Traced:
+    jaxpr = traced.code.jaxpr
+    if not any(map(_suits, equations(jaxpr))):
+        return traced
+    avals = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]
+    closed = jax.make_jaxpr(lambda *inputs: _evaluate(jaxpr, inputs))(*avals)
+    count, inner = len(jaxpr.constvars), closed.jaxpr
+    inner = inner.replace(constvars=[*inner.constvars, *inner.invars[:count]], invars=inner.invars[count:])
+    return traced.replace(code=Code(inner, traced.code.out_tree), consts=[*closed.consts, *traced.consts])
+
+
+def _evaluate(jaxpr: Any, inputs: Any) -> list[Any]:
+    known = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs))
+
+    def read(variables: Any) -> list[Any]:
+        return [var.val if isinstance(var, Literal) else known[var] for var in variables]
+
+    for eqn in jaxpr.eqns:
+        if _suits(eqn):
+            outputs = [_as_product(*read(eqn.invars), eqn)]
+        elif eqn.primitive.name == "jit":
+            outputs = _evaluate(eqn.params["jaxpr"].jaxpr, [*eqn.params["jaxpr"].consts, *read(eqn.invars)])
+        else:
+            outputs = eqn.primitive.bind(*read(eqn.invars), **eqn.primitive.get_bind_params(eqn.params))
+            outputs = outputs if eqn.primitive.multiple_results else [outputs]
+        known.update(zip(eqn.outvars, outputs))
+    return read(jaxpr.outvars)
+
+
+def _suits(eqn: Any) -> bool:
+    if eqn.primitive.name != "conv_general_dilated":
+        return False
+    params, kernel, out = eqn.params, eqn.invars[1].aval, eqn.outvars[0].aval
+    plain = {params["feature_group_count"], params["batch_group_count"], *params["lhs_dilation"]} == {1}
+    features, _, *spatial = params["dimension_numbers"].rhs_spec
+    patch_entries = out.size * kernel.size // max(1, kernel.shape[features]) ** 2
+    return (
+        plain and math.prod(kernel.shape[a] for a in spatial) <= MOST_TAPS and 0 < patch_entries <= MOST_PATCH_ENTRIES
+    )
+
+
+def _as_product(image: Array, kernel: Array, eqn: Any) -> Array:
+    """Each output position's patch of the image as a row, times the kernel as a matrix."""
+    params, out = eqn.params, eqn.outvars[0].aval
+    (batch, channels, *across), (features, inputs, *taps), order = params["dimension_numbers"]
+    image, kernel = image.transpose(batch, *across, channels), kernel.transpose(*taps, inputs, features)
+    image = lax.pad(
+        image, jnp.zeros((), image.dtype), [(0, 0, 0), *((*pair, 0) for pair in params["padding"]), (0, 0, 0)]
+    )
+    sizes, strides = [out.shape[axis] for axis in order[2:]], params["window_strides"]
+
+    def seen_by(tap: tuple[int, ...]) -> Array:
+        firsts = [offset * dilation for offset, dilation in zip(tap, params["rhs_dilation"])]
+        ends = [first + (size - 1) * stride + 1 for first, size, stride in zip(firsts, sizes, strides)]
+        return lax.slice(image, (0, *firsts, 0), (len(image), *ends, image.shape[-1]), (1, *strides, 1))
+
+    patches = jnp.concatenate([*map(seen_by, itertools.product(*map(range, kernel.shape[:-2])))], axis=-1)
+    rows, matrix = patches.reshape(-1, patches.shape[-1]), kernel.reshape(-1, kernel.shape[-1])
+    product = jnp.matmul(rows, matrix, preferred_element_type=out.dtype).reshape(*patches.shape[:-1], -1)
+    return jnp.moveaxis(product, range(product.ndim), (order[0], *order[2:], order[1]))

@@ -15,7 +15,9 @@ from gdjax.engine.site import Hardware
 VECTOR_WIDTH = 64  # LLVM unrolls a shorter loop over runs, and then fails to vectorize it
 CACHE_BYTES = 2**19  # a tile's state should stay in one core's cache
 SLAB_BYTES = 2**20
-GATHER_BYTES = 2**17
+GATHER_BYTES = 2**18
+INDEXED_STEPS = 32  # whose row numbers are found at once, when batches are too large to gather ahead
+TILE_STEP_NANOSECONDS = 12_000  # to dispatch the operations of one step that is not one kernel
 OWN_PRODUCT_LIMIT = 2**15  # multiplications a step, above which matrix routines beat written-out products
 PARALLEL_SIZE = 2**16  # entries, above which XLA gains by splitting one operation over cores
 
@@ -42,7 +44,6 @@ class Plan:
     tiles: int  # in a slab, which is what one compiled call advances
     gathered: int  # steps whose batches are drawn at once
     rows_ahead: bool  # whether their rows are gathered then too
-    strands: int  # loops that share the chunks of a pass over the data
     burst: int  # steps between looks at whether any run is left
     fused: bool  # whether the innermost loop may become one CPU kernel
     matrix_bound: bool
@@ -81,22 +82,24 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
         width = width or (_vector_width(work, hardware) if axis else _cached_width(work, hardware))
     else:
         axis, width = 0, width or _device_width(work, hardware)
-    tiles = -(-work.runs // work.cohort) * -(-work.cohort // width)
+    tiles = _tiles(work, width)
     own_data = work.data_bytes * (1 if shares else width)
     room = SLAB_BYTES // (width * work.state_bytes + own_data) if on_cpu else 1
     gather_bytes = work.batch_bytes * (width if own_batches else 1)
+    # Only a lone tile has idle cores to split a large gather over.
+    room_ahead = GATHER_BYTES * (32 if not on_cpu else 4 if tiles == 1 else 1)
+    rows_ahead = gather_bytes <= room_ahead // 16
     products = MULTIPLICATION * (cost.shared_products + cost.own_products)
     return Plan(
         width=width,
         axis=axis if width > 1 else 0,
         shares=shares,
         tiles=_floor_power_of_two(min(room, 256, 2 * -(-tiles // hardware.workers) - 1)),
-        gathered=min(1024, _floor_power_of_two(GATHER_BYTES * (1 if on_cpu else 64) // max(1, gather_bytes))),
-        rows_ahead=True,
-        strands=1,
+        gathered=min(4096, _floor_power_of_two(room_ahead // max(1, gather_bytes))) if rows_ahead else INDEXED_STEPS,
+        rows_ahead=rows_ahead,
         burst=1 if on_cpu else 16,
         fused=on_cpu and (tiles >= hardware.workers or cost.largest * width <= PARALLEL_SIZE),
-        matrix_bound=axis == 0 and products + cost.awkward > cost.elementwise and products > 1e3,
+        matrix_bound=axis == 0 and products + cost.awkward > cost.elementwise and width * products > 1e3,
         backend=hardware.backend,
         step_nanoseconds=300 + width * (cost.nanoseconds + 0.05 * work.state_bytes),
     )
@@ -106,31 +109,43 @@ def _suits_last_axis(work: Work, hardware: Hardware, width: int | None) -> bool:
     cost = work.cost
     enough = width >= 16 if width else work.runs >= 12 * hardware.workers
     small = 4 * VECTOR_WIDTH * cost.largest <= 8 * CACHE_BYTES and VECTOR_WIDTH * work.state_bytes <= 2 * CACHE_BYTES
-    return (
-        enough
-        and small
-        and not cost.has_effects
-        and cost.own_products <= OWN_PRODUCT_LIMIT
-        and cost.awkward <= cost.elementwise
+    multiplies = (
+        cost.shared_products > OWN_PRODUCT_LIMIT / 8 and MULTIPLICATION * cost.shared_products > cost.elementwise
     )
+    awkward = cost.has_effects or cost.awkward > cost.elementwise or cost.own_products > OWN_PRODUCT_LIMIT
+    return enough and small and not multiplies and not awkward
 
 
 def _vector_width(work: Work, hardware: Hardware) -> int:
+    if 8 <= work.cohort < min(work.runs, VECTOR_WIDTH):
+        return work.cohort
     width = VECTOR_WIDTH
     while width < 256 and width * work.cost.nanoseconds < 1e3 and work.runs >= 8 * width * hardware.workers:
         width *= 2  # a tile this cheap would spend its time starting loops
-    if work.runs < VECTOR_WIDTH * hardware.workers and work.cost.nanoseconds > 100:
-        width = 16 * -(-work.runs // (16 * hardware.workers))
-    return _even_split(work.cohort, width) if 8 <= work.cohort < work.runs else width
+    if work.runs >= 8 * width * hardware.workers and work.cohort == work.runs:
+        return width
+    return _quickest(work, hardware, range(16 if work.cost.nanoseconds > 100 else 48, width + 33, 16), overhead=16)
 
 
 def _cached_width(work: Work, hardware: Hardware) -> int:
-    if work.cost.shared_products + work.cost.own_products < 2**10 or work.cost.awkward > work.cost.nanoseconds / 2:
+    cost = work.cost
+    if cost.shared_products + cost.own_products < 2**10 or cost.awkward > cost.nanoseconds / 2:
         return 1
-    footprint = work.state_bytes + 4 * work.cost.largest
-    limit = max(CACHE_BYTES // footprint, 8 if work.cost.shared_products > work.cost.own_products else 1)
-    limit = max(1, min(limit, 32, work.cohort, work.runs // hardware.workers))
-    return _even_split(work.cohort, limit)
+    if cost.own_products > max(cost.shared_products, 2**20):  # large products gain nothing from company
+        return 1
+    fits = CACHE_BYTES // (work.state_bytes + 4 * cost.largest)
+    least = min(32, max(4, 8 * CACHE_BYTES // work.state_bytes)) if cost.shared_products > 8 * cost.own_products else 1
+    limit = min(max(fits, least), 256, work.cohort)
+    return _quickest(work, hardware, range(1, limit + 1), TILE_STEP_NANOSECONDS / cost.nanoseconds + 0.25)
+
+
+def _quickest(work: Work, hardware: Hardware, widths: range, overhead: float) -> int:
+    """The width at which the busiest worker has least to do. A tile costs `overhead` runs more than it holds."""
+    return min(widths, key=lambda width: -(-_tiles(work, width) // hardware.workers) * (width + overhead))
+
+
+def _tiles(work: Work, width: int) -> int:
+    return -(-work.runs // work.cohort) * -(-work.cohort // width)
 
 
 def _device_width(work: Work, hardware: Hardware) -> int:

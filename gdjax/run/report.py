@@ -21,7 +21,7 @@ def assemble(problem: Problem, run: Run, outcome: Outcome, history: dict[str, Py
     return Result(
         params=skeleton.join(outcome.x, run.riders),
         loss=loss,
-        grad_norm=values.pop("grad_norm") if "grad_norm" in values else loss * np.nan,
+        grad_norm=values.pop("grad_norm") if "grad_norm" in values else np.full(np.shape(loss), np.nan, loss.dtype),
         steps=run.steps,
         status=outcome.status,
         aux=values.pop("aux", None),

@@ -40,7 +40,7 @@ def with_implicit_derivative(problem: Problem, first: Run, outcome: Outcome) -> 
     found = flatten(moving)
     ones = jnp.ones_like(found)
     bend = tree_norm(jax.jvp(lambda vector: gradient(whole(vector)), (found,), (ones,))[1]) / tree_norm(ones)
-    plain = _plain(rule, lax.stop_gradient(1 / jnp.where(bend > 0, bend, 1)))
+    plain = as_descent(rule, lax.stop_gradient(1 / jnp.where(bend > 0, bend, 1)))
 
     def residual(vector: Array) -> Array:
         x = whole(vector)
@@ -55,13 +55,15 @@ def with_implicit_derivative(problem: Problem, first: Run, outcome: Outcome) -> 
     return outcome._replace(x=x, values={name: again.get(name, value) for name, value in outcome.values.items()})
 
 
-def _plain(rule: Rule, lr: Array) -> Rule:
+def as_descent(rule: Rule, lr: Array) -> Rule:
     """Gradient descent under the same constraints, penalties and masks."""
     if isinstance(rule, Grouped):
-        return rule.replace(rules={label: _plain(inner, lr) for label, inner in rule.rules.items()})
+        return rule.replace(rules={label: as_descent(inner, lr) for label, inner in rule.rules.items()})
     if isinstance(rule, Clipped | Averaged):
-        return _plain(rule.rule, lr)
-    return rule.replace(rule=_plain(rule.rule, lr)) if isinstance(rule, Wrapper) else GradientDescent(1).replace(lr=lr)
+        return as_descent(rule.rule, lr)
+    return (
+        rule.replace(rule=as_descent(rule.rule, lr)) if isinstance(rule, Wrapper) else GradientDescent(1).replace(lr=lr)
+    )
 
 
 def _solved(product: Callable[[Array], Array], wanted: Array) -> Array:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
+from typing import Any, ClassVar, Self, TypeAlias, TypeGuard, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ class Deferred:
 class Column(Deferred):
     """A leaf that differs between the runs of a sweep: at place i along `dim` it is `values[index[i]]`."""
 
-    def __init__(self, values: np.ndarray, dim: str, index: np.ndarray, example: Any) -> None:
+    def __init__(self, values: Any, dim: str, index: np.ndarray, example: Any) -> None:
         self.values, self.dim, self.index = values, dim, index
         self.example = example  # one value as the user gave it; a Python int and an int array differ in meaning
 
@@ -44,7 +44,7 @@ def one_run(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.example if isinstance(leaf, Column) else leaf, tree)
 
 
-def is_key(leaf: Any) -> bool:
+def is_key(leaf: Any) -> TypeGuard[Array]:
     return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
@@ -181,7 +181,8 @@ def tree_norm(tree: PyTree) -> Array:
     """The Euclidean norm, whose squares neither overflow nor underflow. Its derivative at 0 is 0, not NaN."""
     tiny = float(jnp.finfo(real_dtype(tree)).tiny)
     peak = jnp.clip(jax.lax.stop_gradient(tree_max(jax.tree.map(abs, tree))), 4 * tiny, 0.25 / tiny)
-    scaled = tree_scale(1 / peak, tree)
+    # The select keeps XLA from regrouping (c * g) * (c * g) as c * c * g * g when it knows c.
+    scaled = jax.tree.map(lambda leaf: jnp.where(leaf == 0, 0, leaf), tree_scale(1 / peak, tree))
     square = tree_dot(scaled, scaled)
     return jnp.where(square == 0, 0, peak * jnp.sqrt(jnp.where(square == 0, 1, square)))
 

@@ -22,7 +22,7 @@ def as_arrays(data: PyTree, name: str) -> PyTree:
         clean = functools.partial(as_array, name=name + jax.tree_util.keystr(path))
         return leaf.converted(clean) if isinstance(leaf, Column) else clean(leaf)
 
-    return jax.tree.map_with_path(convert, data, is_leaf=is_listed_array)
+    return jax.tree.map_with_path(convert, data, is_leaf=lambda node: is_listed_array(node) or _is_sparse(node))
 
 
 def count_rows(data: PyTree, name: str) -> int:
@@ -69,6 +69,8 @@ def is_listed_array(node: Any) -> bool:
 def as_array(leaf: Any, name: str) -> Any:
     if isinstance(leaf, jax.Array):
         return leaf
+    if _is_sparse(leaf):
+        raise TypeError(f"{name} is sparse. Make it dense, or pass it in args as a BCOO and row numbers as the data.")
     array = _from_pandas(leaf, name) if hasattr(leaf, "to_numpy") else _from_python(leaf, name)
     if array.dtype.kind in "OUSMm":
         raise TypeError(_not_numbers(name, array.dtype))
@@ -76,6 +78,10 @@ def as_array(leaf: Any, name: str) -> Any:
     if dtype.itemsize < array.dtype.itemsize and array.size:
         check_narrowing(array, dtype, name)
     return array.astype(dtype, copy=False)
+
+
+def _is_sparse(node: Any) -> bool:
+    return hasattr(type(node), "todense")
 
 
 def _not_numbers(name: str, dtype: Any) -> str:

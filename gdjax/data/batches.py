@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -20,23 +20,26 @@ ENDLESS = "One pass over it must be one epoch: leave out .repeat()"
 class Batches(Source):
     """A source whose every iteration is one epoch of batches, all of one shape but for a shorter last one.
 
-    An iterable given as `data` is taken this way without asking. A list of batches needs this wrapper, to tell it
-    from a list of arrays.
+    It may also be a function from the epoch's number to that epoch's batches. Either is taken this way when given as
+    `data`. A list of batches needs this wrapper, to tell it from a list of arrays.
     """
 
-    def __init__(self, batches: Iterable[PyTree], block_bytes: int = BLOCK_BYTES) -> None:
+    def __init__(
+        self, batches: Iterable[PyTree] | Callable[[int], Iterable[PyTree]], block_bytes: int = BLOCK_BYTES
+    ) -> None:
         if isinstance(batches, Iterator):
             raise TypeError(
                 "data is an iterator, which can be read only once, and gdjax needs to go through it again. Pass the "
                 "object that made it, or any object whose __iter__ starts a new epoch."
             )
         super().__init__(block_bytes)
-        self._batches = batches
+        self._of_epoch: Any = (lambda _: batches) if isinstance(batches, Iterable) else batches
 
     def open(self, most_batches: int | None) -> None:
         """Finds the length of an epoch: by `len` if batches can be looked up, and else by reading one through."""
-        self._x64, self._cursors = jax.config.jax_enable_x64, {}
-        source: Any = self._batches
+        self._x64 = jax.enable_x64.value
+        self._cursors: dict[Order, Any] = {}
+        source = self._of_epoch(0)
         indexed = hasattr(source, "__len__") and hasattr(source, "__getitem__")
         if indexed and len(source) > MAX_ROWS:
             raise ValueError(f"data has {len(source):,} batches. {ENDLESS}.")
@@ -69,7 +72,7 @@ class Batches(Source):
         return block
 
     def _cleaned(self, epoch: int) -> Iterator[PyTree]:
-        batches = iter(self._batches)
+        batches = iter(self._of_epoch(epoch))
         for index in itertools.count():
             try:
                 batch = next(batches)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,5 +50,5 @@ class Sampler:
 
 def gathered(data: PyTree, indices: Array) -> PyTree:
     """The rows with these numbers, which may have any shape."""
-    options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    options: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
     return jax.tree.map(lambda array: jnp.asarray(array).at[indices].get(**options), data)

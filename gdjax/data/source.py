@@ -62,7 +62,7 @@ class Source:
 
     def __init__(self, block_bytes: int) -> None:
         self.block_bytes = as_count("block_bytes", block_bytes)
-        self._blocks: OrderedDict[tuple[Order, int, int], Future[PyTree]] = OrderedDict()
+        self._blocks: OrderedDict[tuple[Order, int, int], Any] = OrderedDict()
         self._digests: dict[Order, str] = {}
         self._reader, self._lock = ThreadPoolExecutor(1, thread_name_prefix="gdjax-reader"), threading.Lock()
 

@@ -143,14 +143,14 @@ def cached(key: Hashable, make: Callable[[], T]) -> T:
     """The value kept under `key`, or a new one. The least recently used is dropped."""
     shelf = _shelf.trace().out_info
     with shelf.lock:
-        if key in shelf.values:
-            shelf.values.move_to_end(key)
-            return shelf.values[key]
+        if (entry := shelf.values.pop(key, None)) is not None:
+            shelf.values[entry[0]] = entry
+            return entry[1]
     value = make()
     with shelf.lock:
         if len(shelf.values) >= CACHED:
             shelf.values.popitem(last=False)
-        return shelf.values.setdefault(key, value)
+        return shelf.values.setdefault(key, (key, value))[1]
 
 
 @jax.tree_util.register_static

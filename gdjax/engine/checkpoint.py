@@ -47,7 +47,8 @@ class Store:
         self._checkpoint, self._team = checkpoint, team
         self._folder = Path(checkpoint.folder).expanduser().absolute()
         self.every = SECONDS if checkpoint.every is None else checkpoint.every
-        self._saved_at, self._saved_clocks = time.monotonic(), None
+        self._saved_at = time.monotonic()
+        self._saved_clocks: list[int] = []
         budgets = [fleet.job.budget for fleet in fleets]
         pruned = {"prune": repr(pruning), "budget (which pruning depends on)": pruning and budgets}
         self._claim(identity([fleet.job for fleet in fleets]) | pruned)
@@ -115,7 +116,7 @@ class Store:
     def _claim(self, parts: dict[str, Any]) -> None:
         """Labels an empty folder as this problem's, and refuses one that belongs to anything else."""
         label, draft = self._folder / LABEL, self._folder / f"{LABEL}.draft"
-        if self._team.rank == 0 and set(self._folder.glob("*")) <= {draft}:
+        if self._team.rank == 0 and not self._folder.is_file() and set(self._folder.glob("*")) <= {draft}:
             self._folder.mkdir(parents=True, exist_ok=True)
             draft.write_text(json.dumps({"format": FORMAT, "problem": parts}, indent=1))
             draft.replace(label)

@@ -40,7 +40,7 @@ def _evaluate(jaxpr: Any, inputs: Any) -> list[Any]:
 
     for eqn in jaxpr.eqns:
         if _suits(eqn):
-            outputs = [_as_product(*read(eqn.invars), eqn)]
+            outputs = [_as_product(eqn, *read(eqn.invars))]
         elif eqn.primitive.name == "jit":
             outputs = _evaluate(eqn.params["jaxpr"].jaxpr, [*eqn.params["jaxpr"].consts, *read(eqn.invars)])
         else:
@@ -62,13 +62,13 @@ def _suits(eqn: Any) -> bool:
     )
 
 
-def _as_product(image: Array, kernel: Array, eqn: Any) -> Array:
+def _as_product(eqn: Any, image: Array, kernel: Array) -> Array:
     """Each output position's patch of the image as a row, times the kernel as a matrix."""
     params, out = eqn.params, eqn.outvars[0].aval
     (batch, channels, *across), (features, inputs, *taps), order = params["dimension_numbers"]
     image, kernel = image.transpose(batch, *across, channels), kernel.transpose(*taps, inputs, features)
     image = lax.pad(
-        image, jnp.zeros((), image.dtype), [(0, 0, 0), *((*pair, 0) for pair in params["padding"]), (0, 0, 0)]
+        image, jnp.zeros((), image.dtype), [(0, 0, 0), *((low, high, 0) for low, high in params["padding"]), (0, 0, 0)]
     )
     sizes, strides = [out.shape[axis] for axis in order[2:]], params["window_strides"]
 

@@ -11,6 +11,7 @@ from jax.extend.core import jaxprs_in_params
 from gdjax.engine.primitives import (
     ALONG_AXES,
     ELEMENTWISE,
+    FACTORIZATIONS,
     REARRANGING,
     TRANSCENDENTAL,
     flags_of,
@@ -33,7 +34,8 @@ class Cost:
     awkward: float = 0  # nanoseconds in operations that need the run axis first
     largest: int = 1  # entries of the largest array that differs between runs
     scratch: int = 0  # bytes of all such arrays
-    has_effects: bool = False  # such as printing or mutable arrays, which only vmap can batch
+    has_effects: bool = False  # such as printing, callbacks or mutable arrays, which may not batch
+    calls_lapack: bool = False
 
     @property
     def nanoseconds(self) -> float:
@@ -44,7 +46,8 @@ class Cost:
         reached = varying(jaxpr, flags)
         for eqn in jaxpr.eqns:
             name, varies = eqn.primitive.name, flags_of(eqn.invars, reached)
-            self.has_effects |= bool(eqn.effects)
+            self.has_effects |= bool(eqn.effects) or "callback" in name
+            self.calls_lapack |= name in FACTORIZATIONS
             if not any(varies):
                 continue
             size = max(getattr(var.aval, "size", 1) for var in eqn.outvars or eqn.invars)

@@ -54,6 +54,7 @@ class Fleet:
         self.marks = self.spacing.marks(self.job.budget)
         self.clock, self.status = np.full(runs, -1, np.int32), np.full(runs, RUNNING, np.int32)
         self.pruned, self.concluded = np.zeros(runs, bool), np.zeros(runs, bool)
+        self.rung_cost = np.full(runs, np.nan)  # what pruning measured at the last rung
         self.state = (Solo if self.solo else Table)(self.blueprint.run, runs)
         self.records = jax.tree.map(lambda a: np.zeros((runs, len(self.marks), *a.shape), a.dtype), self._record_shapes)
         self.outcomes: Table | None = None
@@ -61,6 +62,7 @@ class Fleet:
     def arrays(self) -> dict[str, np.ndarray]:
         """All that changes as the runs advance, with one entry a run. These are not copies."""
         marks = {"clock": self.clock, "status": self.status, "pruned": self.pruned, "concluded": self.concluded}
+        marks["rung_cost"] = self.rung_cost
         tables = {"state": self.state} | ({"outcome": self.outcomes} if self.outcomes else {})
         columns = {f"{name}{i}": a for name, table in tables.items() for i, a in enumerate(table.columns())}
         return marks | columns | {f"record{i}": a for i, a in enumerate(jax.tree.leaves(self.records))}

@@ -16,26 +16,28 @@ from gdjax.engine.primitives import ALONG_AXES, CALLS, CONTROL, ELEMENTWISE, REA
 from gdjax.pytree import PyTree
 from gdjax.run.tracing import equations
 
-NO_LIBRARY_FUSIONS = ("xla_cpu_experimental_ynn_fusion_type", "")
-VECTORIZED = (
-    ("xla_cpu_enable_platform_dependent_math", False),  # its rsqrt runs one number at a time
-    ("xla_cpu_prefer_vector_width", 512),
-)
-QUICK = {"xla_backend_optimization_level": 1}  # compiles jax.random several times faster
+LIBRARY_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
+VECTORIZED = {
+    "xla_cpu_enable_platform_dependent_math": False,  # its rsqrt runs one number at a time
+    "xla_cpu_prefer_vector_width": 512,
+}
+LEVEL, NEW_EMITTERS = "xla_backend_optimization_level", "xla_cpu_use_fusion_emitters"
 KERNEL_SIZE = 3000  # operations; a larger kernel takes too long to compile
 KERNEL_OPERATIONS = ELEMENTWISE | ALONG_AXES | REARRANGING | CALLS | CONTROL
 
 
 def compiler_options(plan: Plan, hot: bool = True) -> dict[str, Any]:
-    if plan.backend != "cpu" or not _accepted():
+    """A program that is not `hot` runs once for each run, so it matters more that it compiles quickly."""
+    if plan.backend != "cpu":
         return {}
-    options = dict(VECTORIZED if plan.matrix_bound else (*VECTORIZED, NO_LIBRARY_FUSIONS))
-    return options if hot else options | QUICK
+    # Where matrix routines do the work, LLVM's costly passes gain nothing.
+    options = VECTORIZED | ({LEVEL: 1} if plan.matrix_bound else {LIBRARY_FUSIONS: ""})
+    return _known(options if hot else options | {LEVEL: 1, NEW_EMITTERS: False})
 
 
 def throwaway_options() -> dict[str, Any]:
     """For a program that runs once, on a few numbers."""
-    return {"xla_backend_optimization_level": 0} | (dict([NO_LIBRARY_FUSIONS]) if _accepted() else {})
+    return _known({LEVEL: 0, NEW_EMITTERS: False, LIBRARY_FUSIONS: ""})
 
 
 def fuse(loop: Callable[[PyTree], PyTree], plan: Plan) -> Callable[[PyTree], PyTree]:
@@ -43,7 +45,7 @@ def fuse(loop: Callable[[PyTree], PyTree], plan: Plan) -> Callable[[PyTree], PyT
 
     Otherwise XLA's runtime dispatches each operation of each step, which costs more than a small step's arithmetic.
     """
-    if not plan.fused or NO_LIBRARY_FUSIONS[0] not in compiler_options(plan):
+    if not plan.fused or LIBRARY_FUSIONS not in compiler_options(plan):
         return loop
 
     def fused(carry: PyTree) -> PyTree:
@@ -76,11 +78,15 @@ def _fits_kernel(eqn: Any) -> bool:
     return plain and not batch and (not summed or (len(summed) == 1 and eqn.outvars[0].aval.ndim <= 1))
 
 
+def _known(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if _accepted(name, value)}
+
+
 @functools.cache
-def _accepted() -> bool:
-    """Whether this version of XLA has all the options above."""
+def _accepted(name: str, value: Any) -> bool:
+    """Whether this version of XLA has the option."""
     try:
-        jax.jit(lambda: None).lower().compile(dict((*VECTORIZED, NO_LIBRARY_FUSIONS)))
+        jax.jit(lambda: None).lower().compile({name: value})
     except jax.errors.JaxRuntimeError:
         return False
     return True

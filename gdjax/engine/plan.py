@@ -77,7 +77,9 @@ def filled(runs: int, width: int) -> float:
 
 def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_batches: bool = False) -> Plan:
     cost, on_cpu = work.cost, hardware.backend == "cpu"
-    if on_cpu:
+    if cost.has_effects:
+        axis, width = 0, width or 1
+    elif on_cpu:
         axis = -1 if _suits_last_axis(work, hardware, width) else 0
         width = width or (_vector_width(work, hardware) if axis else _cached_width(work, hardware))
     else:
@@ -112,7 +114,7 @@ def _suits_last_axis(work: Work, hardware: Hardware, width: int | None) -> bool:
     multiplies = (
         cost.shared_products > OWN_PRODUCT_LIMIT / 8 and MULTIPLICATION * cost.shared_products > cost.elementwise
     )
-    awkward = cost.has_effects or cost.awkward > cost.elementwise or cost.own_products > OWN_PRODUCT_LIMIT
+    awkward = cost.awkward > cost.elementwise or cost.own_products > OWN_PRODUCT_LIMIT
     return enough and small and not multiplies and not awkward
 
 

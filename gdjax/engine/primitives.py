@@ -29,6 +29,7 @@ ALONG_AXES = _names(
 )
 REARRANGING = _names("broadcast_in_dim dynamic_slice dynamic_update_slice gather iota pad reshape slice tile transpose")
 CALLS = _names("closed_call custom_jvp_call custom_vjp_call jit")
+FACTORIZATIONS = _names("cholesky eig eigh geqrf hessenberg lu qr schur svd triangular_solve tridiagonal")
 CONTROL = _names("cond scan while")
 
 SMALL_PRODUCT = 1024  # multiplications, below which a product with a shared matrix is written out

@@ -151,6 +151,6 @@ class Programs:
         run = jax.tree.structure(blueprint.run).unflatten(map(lanes, state)) if state else None
         wrappers = (functools.partial(lift, axis=plan.axis), functools.partial(fuse, plan=plan))
         loop = Loop(problem, *wrappers, gathered=plan.gathered, rows_ahead=plan.rows_ahead, burst=plan.burst)
-        controls = Controls(*(numbers[index] for index in range(4)), numbers[4:])
+        controls = Controls(numbers[0], numbers[1], numbers[2], numbers[3], numbers[4:])
         outputs = stage.function(Tile(loop, origin, run, controls, lanes(jnp.zeros(plan.width, bool))), *stage.options)
         return jax.tree.map(runs_first, outputs, is_leaf=lambda node: isinstance(node, Lanes | Stacked))

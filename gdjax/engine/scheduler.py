@@ -16,6 +16,7 @@ import numpy as np
 
 from gdjax.data.source import SourceError
 from gdjax.engine import resident, streamed
+from gdjax.engine.blas import single_threaded_blas
 from gdjax.engine.checkpoint import Store
 from gdjax.engine.fleet import Fleet
 from gdjax.engine.memory import room_for
@@ -54,6 +55,8 @@ class Scheduler:
             if store:
                 store.restore(self.fleets)
             stack.enter_context(self._deferring_interrupts())
+            if any(fleet.blueprint.costs[0].calls_lapack and not fleet.solo for fleet in self.fleets):
+                stack.enter_context(single_threaded_blas())
             try:
                 self._climb(rungs)
             except SourceError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import queue
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
@@ -42,13 +43,13 @@ class Site(NamedTuple):
         if len(tasks) == 1:
             return tasks[0](self.lanes[0])
         pending: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        lanes, x64, abandoned = self.lanes[: len(tasks)], jax.config.jax_enable_x64, []
+        lanes, x64, abandoned = self.lanes[: len(tasks)], jax.enable_x64.value, threading.Event()
         for task in (*tasks, *[None] * len(lanes)):
             pending.put(task)
 
         def work(device: Any) -> None:
             with jax.enable_x64(x64), undebugged():  # the caller may have set it for its own thread only
-                while (task := pending.get()) and not abandoned:
+                while (task := pending.get()) and not abandoned.is_set():
                     task(device)
 
         futures = [threads().submit(work, device) for device in lanes]
@@ -60,7 +61,7 @@ class Site(NamedTuple):
                 futures = list(left)
                 waiting()
         finally:
-            abandoned.append(True)
+            abandoned.set()
         return None
 
 

@@ -29,7 +29,7 @@ class Tile(NamedTuple):
 
     loop: Loop
     origin: Origin
-    run: Run
+    run: Any  # None before the beginning
     controls: Controls
     spread: Any  # a `Lanes` whenever the tile has several runs, even if they are all alike
 

@@ -19,7 +19,8 @@ class Team:
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         alone = sum(job.runs for job in jobs) == 1
-        self.size, self.rank = (1, 0) if alone else (jax.process_count(), jax.process_index())
+        self.size: int = 1 if alone else jax.process_count()
+        self.rank: int = 0 if alone else jax.process_index()
         self._jobs = jobs
 
     def agree(self, site: Site) -> Site:

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from gdjax.pytree import Deferred, PyTree, as_number, field, real_dtype, static, tree_add_scaled, tree_sub
+from gdjax.pytree import Deferred, PyTree, Record, as_number, field, real_dtype, static, tree_add_scaled, tree_sub
 from gdjax.rules.base import Rule, State, Tick, Traits, uphill
 from gdjax.rules.plain import PlainRule
 from gdjax.rules.schedule import Schedule, as_rate, lenient
@@ -47,7 +47,7 @@ class OptaxRule(PlainRule):
         if isinstance(self.factory, Deferred) or not isinstance(self.options, Pinned):
             return Traits()
         sizes = {key: 0.5 if isinstance(v, Schedule | Deferred) else v for key, v in self.numbers.items()}
-        treedef = jax.tree.structure(sizes, is_leaf=lambda node: isinstance(node, Deferred))
+        treedef = jax.tree.structure(sizes, is_leaf=lambda node: isinstance(node, Deferred | Record))
         return _probed(self.factory, self.options, treedef)
 
     def start(self, x: PyTree) -> PyTree:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections import OrderedDict, defaultdict
-from typing import Any, TypeGuard
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax.pytree import Column, PyTree
+from gdjax.pytree import Column, PyTree, is_key
 
 ARRAYS = (jax.Array, np.ndarray, np.generic)
 
@@ -164,7 +164,3 @@ def _role(leaf: Any, trains: bool) -> Trains | Rides | Fixed:
     if not isinstance(leaf, ARRAYS) or isinstance(leaf, str):
         return Fixed(leaf)
     return Rides(jax.random.key_impl(leaf) if is_key(leaf) else None)
-
-
-def is_key(leaf: Any) -> TypeGuard[Array]:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

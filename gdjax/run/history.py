@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -32,12 +33,15 @@ class Spacing(NamedTuple):
     def marks(self, budget: int) -> np.ndarray:
         """Up to the first that is at or past `budget`, so that a larger budget only adds to them."""
         if self.density is None:
-            marks = self.stride * np.arange(self.count(budget))
-        else:
-            doublings = (budget // (self.stride * self.density)).bit_length() + 1
-            octaves = np.arange(self.density, 2 * self.density) << np.arange(doublings)[:, None]
-            marks = self.stride * np.append(np.arange(self.density), octaves)
-        return np.minimum(marks[: np.searchsorted(marks, budget) + 1], LAST_STEP).astype(np.int32)
+            return np.minimum(self.stride * np.arange(self.count(budget)), LAST_STEP).astype(np.int32)
+        marks = _thinning_marks(self.stride, self.density)
+        return marks[: marks.searchsorted(budget) + 1]
+
+
+@functools.cache
+def _thinning_marks(stride: int, density: int) -> np.ndarray:
+    octaves = np.arange(density, 2 * density) << np.arange(33 - stride.bit_length())[:, None]
+    return np.minimum(stride * np.append(np.arange(density), octaves), LAST_STEP).astype(np.int32)
 
 
 def is_costly(problem: Problem) -> bool:

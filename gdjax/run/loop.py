@@ -64,7 +64,8 @@ class Loop:
 
         def one(run: Run, inputs: tuple[Array, Array]) -> tuple[Run, PyTree]:
             step, marked = inputs
-            run = lax.cond(_any_running(run) & (step <= budget), take, lambda run, _: run, run, step)
+            # Runs that have ended are only masked: reverse mode cannot go through a condition that vmap batches.
+            run = lax.cond(step <= budget, take, lambda run, _: run, run, step)
             if not self.problem.form.recorded:
                 return run, {}
             return self._restart_tally(run, marked), self._record(run, marked)

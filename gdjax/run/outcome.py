@@ -18,7 +18,7 @@ from gdjax.run.step import Run, blown_up, observe, review, solution
 
 class Outcome(NamedTuple):
     x: PyTree
-    status: Array
+    status: Any
     values: dict[str, Any]  # "loss", and where there are any "grad_norm", "aux", "val_loss" and the metrics
 
 

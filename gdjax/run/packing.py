@@ -20,12 +20,13 @@ FEWEST_LEAVES, LARGEST_MEAN_SIZE = 12, 4096
 class Packed(Record):
     """A tree like `x`, as one vector. Axes before the last are those of runs or of history."""
 
-    vector: Array
+    vector: Any
     treedef: Any = static()
     shapes: tuple[tuple[int, ...], ...] = static()
 
     def tree(self) -> PyTree:
         traced, sizes = isinstance(self.vector, jax.core.Tracer), [math.prod(shape) for shape in self.shapes]
+        pieces: Any
         if traced:
             pieces = jax.lax.split(self.vector, sizes, self.vector.ndim - 1)
         else:
@@ -65,7 +66,7 @@ def with_packing(skeleton: Skeleton, x: PyTree) -> tuple[Skeleton, PyTree]:
     if not plain or len(leaves) < FEWEST_LEAVES or size > LARGEST_MEAN_SIZE * len(leaves):
         return skeleton, x
     shapes, vector = tuple(leaf.shape for leaf in leaves), jax.ShapeDtypeStruct((size,), *dtypes)
-    return PackingSkeleton(skeleton.treedef, skeleton.roles, shapes), Packed(vector, treedef, shapes)  # type: ignore[arg-type]
+    return PackingSkeleton(skeleton.treedef, skeleton.roles, shapes), Packed(vector, treedef, shapes)
 
 
 def packed_like(skeleton: Skeleton, tree: PyTree, like: PyTree = None) -> PyTree:

@@ -21,6 +21,8 @@ from gdjax.run.objective import Inputs, Loss
 from gdjax.run.stopping import Criterion
 from gdjax.run.tracing import Traced
 
+KEY_KIND = "threefry2x32"
+
 
 class Purpose(enum.IntEnum):
     START = 0
@@ -33,11 +35,10 @@ class Streams(Record):
     """A run's randomness, which depends on the user's key and the run's seed and on nothing else."""
 
     key_data: Array
-    seed: Array
-    impl: Any = static()
+    seed: Any
 
     def key(self, purpose: Purpose) -> Array:
-        key = jax.random.wrap_key_data(self.key_data, impl=self.impl)
+        key = jax.random.wrap_key_data(self.key_data, impl=KEY_KIND)
         return jax.random.fold_in(jax.random.fold_in(key, int(purpose)), self.seed)
 
     def order_word(self) -> Array:
@@ -71,7 +72,6 @@ class Form:
 
 
 class Problem(Record):
-    form: Form = static()
     loss: Loss
     reported_loss: Loss | None  # under eval_args, if there are any
     metrics: dict[str, Traced]
@@ -81,6 +81,7 @@ class Problem(Record):
     val_data: PyTree
     streams: Streams | None
     offset: Array  # updates made before this call
+    form: Form = static()
 
     @property
     def knows_gradient(self) -> bool:

@@ -17,7 +17,7 @@ from jax import Array
 from gdjax.pytree import PyTree, Record, tree_max, tree_norm, tree_sub, tree_where
 from gdjax.rules.base import Tick, restored
 from gdjax.run.measure import gradient_sizes, measure, with_penalty
-from gdjax.run.metrics import ranking_metric
+from gdjax.run.metrics import MEASURED, ranking_metric
 from gdjax.run.packing import packed_like
 from gdjax.run.problem import Origin, Problem, Purpose
 from gdjax.run.status import RUNNING, Status
@@ -46,6 +46,7 @@ class Run(Record):
     point: PyTree  # the last point that was finite and accepted
     loss: Array  # at point
     sizes: dict[str, Array]  # of the gradient at point
+    steepest: PyTree  # each entry's largest slope so far, for a search under the default stop
     step_size: Array | None
     first_loss: Array
     steps: Array
@@ -82,6 +83,7 @@ def begin(problem: Problem, origin: Origin) -> Run:
         point=x,
         loss=zero + jnp.nan,
         sizes={} if form.noisy else {name: zero + jnp.nan for name in gradient_sizes(problem, x, x)},
+        steepest=jax.tree.map(lambda a: jnp.zeros_like(a.real), x) if _tracks_steepest(problem) else None,
         step_size=zero + jnp.inf if "step_size" in form.needs else None,
         first_loss=zero,
         steps=count,
@@ -112,7 +114,7 @@ def judge(problem: Problem, run: Run, value: Array, grad: PyTree, step: Array) -
     live, first, loss = run.status == RUNNING, step == 0, with_penalty(problem, run.x, value)
     # A noisy run skips the pass over its gradient: a NaN there shows in the next loss.
     sizes = {} if form.noisy else gradient_sizes(problem, run.x, grad)
-    finite = jnp.isfinite(loss) & jnp.isfinite(sizes.get("grad_norm", 0))
+    finite = jnp.isfinite(loss) & (form.noisy or jnp.isfinite(tree_max(jax.tree.map(abs, rule.slope(run.x, grad)))))
     first_loss = jnp.where(first, loss, run.first_loss)
     if rule.traits.searches:
         accepted = finite & (first | rule.accepts(run.x, run.memory, grad, Tick(problem.offset + step, value)))
@@ -122,6 +124,9 @@ def judge(problem: Problem, run: Run, value: Array, grad: PyTree, step: Array) -
         accepted, counted = finite, live & finite
         failure = _failure(problem, run, loss, finite, first_loss, first)
     taken = live & (accepted | first)
+    if run.steepest is not None:
+        slope = jax.tree.map(abs, rule.slope(run.x, grad))
+        run = run.replace(steepest=tree_where(taken, jax.tree.map(jnp.maximum, run.steepest, slope), run.steepest))
     run = _note_movement(problem, run, taken & ~first)
     run = run.replace(
         grad=grad,
@@ -145,7 +150,11 @@ def review(problem: Problem, run: Run, due: Array) -> Run:
     due, stuck = due & running, _stuck(problem, run)
     x = solution(problem, run)
     values = observe(problem, run, form.needs)
-    costs = {name: sign * values[name] for name, sign in form.signs if sign and name in values}
+    if run.steepest is not None:
+        slope = problem.rule.slope(run.x, run.grad)
+        values["lagging"] = tree_max(jax.tree.map(lambda g, most: 2 * abs(g) - most, slope, run.steepest)) > 0
+    costs = {name: values[name] for name in MEASURED if name in values}
+    costs |= {name: sign * values[name] for name, sign in form.signs if sign and name in values}
     if (default := ranking_metric(None, dict(form.signs))) in costs:
         costs[DEFAULT_METRIC] = costs[default]
     if run.best is not None and form.keep:
@@ -206,6 +215,10 @@ def _note_movement(problem: Problem, run: Run, moved: Array) -> Run:
         beyond = [jnp.any(abs(d) > float(jnp.finfo(x.dtype).eps) * abs(x)) for d, x in pairs]
         run = run.replace(idle=jnp.where(functools.reduce(jnp.logical_or, beyond) | ~moved, 0, run.idle + 1))
     return run
+
+
+def _tracks_steepest(problem: Problem) -> bool:
+    return problem.rule.traits.searches and "steepness" in problem.form.needs
 
 
 def _stuck(problem: Problem, run: Run) -> Array:

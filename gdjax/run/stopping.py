@@ -143,6 +143,8 @@ class Stationary(Criterion):
         fine, coarse = sorted((reading.eps, float(jnp.finfo(jnp.float32).eps)))
         loose, unit = reading.eps**0.5, jnp.minimum(steepest, 1)
         early = (steepness <= fine**0.7 * unit) & flat_for_loss(reading.eps**0.6)
+        # An entry whose slope has never halved may only be in large units, and a search can still find that out.
+        early &= ~jnp.asarray(reading.values.get("lagging", False))
         # A large loss sets the scale only as far as the run has seen it fall.
         seen = jnp.maximum(loose, coarse**0.5 * jnp.minimum(steepest, first_loss - loss))
         share = jnp.where(reading.stuck, coarse**0.7, reading.eps**0.7)  # a hard fit loses half of float64's digits

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, find_top_trace, jaxprs_in_params
 
-from gdjax.pytree import PyTree, Record, is_key, one_run, static
+from gdjax.pytree import PyTree, Record, field, is_key, one_run, static
 
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 _inner_fingerprints: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
@@ -42,7 +42,7 @@ class Traced(Record):
     """A function for one set of shapes, with the arrays it captured as leaves."""
 
     code: Code = static()
-    consts: list[Any]
+    consts: list[Any] = field()
     gradient: Traced | None = None  # the value and gradient, when differentiating `code` would not give them
 
     def __call__(self, *args: PyTree) -> PyTree:

@@ -13,7 +13,8 @@ import numpy as np
 from gdjax.engine.blueprint import cached
 from gdjax.engine.kernel import throwaway_options
 from gdjax.engine.site import undebugged
-from gdjax.pytree import PyTree, one_run
+from gdjax.pytree import PyTree, is_key, one_run
+from gdjax.run.problem import KEY_KIND
 from gdjax.run.tracing import Traced
 from gdjax.solve.functions import Signature, batch_like
 
@@ -57,15 +58,17 @@ def _trial(function: Callable[..., Any], traced: Traced, signature: Signature, s
         """Drawing a random start would cost a compilation, and a traced value cannot be had at all."""
         return stand_in(leaf) if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer) else leaf
 
-    def pieces(array: Any) -> np.ndarray:
+    def pieces(array: Any) -> Any:
         if isinstance(array, jax.core.Tracer):
             return stand_in(batch_like(array, 2 * PIECE))
         rows = np.linspace(0, len(array) - 1, 2 * PIECE).round().astype(int)
+        if is_key(array):
+            return array[rows]
         on_host = not isinstance(array, jax.Array) or next(iter(array.devices())).platform == "cpu"
         return np.asarray(array)[rows] if on_host else np.asarray(array[rows])
 
     def trial(x: PyTree, riders: Any, args: Any, rows: PyTree) -> Any:
-        key = None if signature.key is None else jax.random.key(0, impl=jax.random.key_impl(signature.key))
+        key = None if signature.key is None else jax.random.key(0, impl=KEY_KIND)
         x = jax.tree.map(lambda leaf: leaf + 0.1 * jnp.asarray(stand_in(leaf)), x)  # at 0 all rows may look alike
 
         def on(picks: np.ndarray) -> Any:
@@ -83,7 +86,7 @@ def _trial(function: Callable[..., Any], traced: Traced, signature: Signature, s
         if program is None:
             return Trial(*[math.nan] * 5)
         values = np.asarray(program(*given, jax.tree.map(pieces, one_run(data))))
-    return Trial(*values.astype(float).tolist(), float(jnp.finfo(values.dtype).eps))
+    return Trial._make([*values.astype(float).tolist(), float(jnp.finfo(values.dtype).eps)])
 
 
 def _compiled(trial: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -83,6 +83,15 @@ class Axis(Deferred):
         if self.entries is None:
             return self.stack is self.labels
         return all(map(_is_label, self.entries)) and self.entries == self.labels.tolist()
+
+    def _no_arithmetic(self, *_: Any) -> NoReturn:
+        raise TypeError(
+            f"{self!r} has no value until a sweep fills it in, so nothing can be computed from it. Pass it to the loss "
+            "in args, give optax's numbers to gd.from_optax, or make a second Axis with the same dim."
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _no_arithmetic
+    __pow__ = __rpow__ = __neg__ = __float__ = _no_arithmetic
 
     def __repr__(self) -> str:
         return f"Axis({self.name!r}, {len(self):,} value{'s' * (len(self) != 1)})"

@@ -68,7 +68,7 @@ class Execution(NamedTuple):
 
 def local_devices() -> tuple[Any, ...]:
     """All of this process's devices, unless the user has chosen a default one."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     return (chosen,) if isinstance(chosen, jax.Device) else tuple(jax.local_devices(backend=chosen))
 
 

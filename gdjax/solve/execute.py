@@ -45,7 +45,7 @@ def execute(fleets: Sequence[Fleet], execution: Execution, rungs: Sequence[Rung]
         for source in filter(None, (fleet.job.source for fleet in fleets)):
             stack.callback(source.close)
         try:
-            scheduler.run(rungs, execution.checkpoint and Store(execution.checkpoint, fleets, team, pruning))
+            scheduler.run(rungs, Store(execution.checkpoint, fleets, team, pruning) if execution.checkpoint else None)
         except KeyboardInterrupt as error:  # while compiling, or for the second time
             error.partial = None  # type: ignore[attr-defined]
             raise

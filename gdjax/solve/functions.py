@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import inspect
@@ -24,15 +25,15 @@ T = TypeVar("T")
 class Dynamic(enum.IntEnum):
     """Which values in `args` are passed as arrays, so that they can be vectorized and do not compile again."""
 
-    ALL = 2  # floats, arrays, and whole numbers on an axis
-    FLOATS = 1  # floats and arrays
+    NUMBERS = 1  # floats and arrays. Python's ints stay as they are: 10**-2 and 10**10 go wrong in 32 bits
     NONE = 0
 
     def takes(self, leaf: Any, swept: bool) -> bool:
-        if isinstance(leaf, int | np.integer | np.bool_ | str):
-            return self is Dynamic.ALL and swept and not isinstance(leaf, bool | np.bool_ | str)
-        numeric = isinstance(leaf, float | complex) or hasattr(leaf, "shape") and _holds_numbers(leaf)
-        return self is not Dynamic.NONE and numeric
+        if self is Dynamic.NONE or isinstance(leaf, int | np.integer | np.bool_ | str):
+            return self is Dynamic.NUMBERS and swept and isinstance(leaf, np.integer)
+        if type(leaf) is float and not jax.enable_x64.value:  # the loss may bring it into range first
+            return leaf == 0 or 1e-18 < abs(leaf) < 2**24
+        return isinstance(leaf, float | complex) or (hasattr(leaf, "shape") and _holds_numbers(leaf))
 
 
 class ArgsFailure(Exception):
@@ -40,11 +41,8 @@ class ArgsFailure(Exception):
 
 
 def most_dynamic(attempt: Callable[[Dynamic], T]) -> T:
-    for dynamic in (Dynamic.ALL, Dynamic.FLOATS):
-        try:
-            return attempt(dynamic)
-        except ArgsFailure:
-            continue
+    with contextlib.suppress(ArgsFailure):
+        return attempt(Dynamic.NUMBERS)
     return attempt(Dynamic.NONE)
 
 
@@ -146,8 +144,20 @@ def trace_loss(
                         f"The loss works on the first shape of batch, but not on {name}. It must take any number "
                         "of rows: it is also given an epoch's short last batch, and chunks of all the data."
                     )
+                elif isinstance(error, TypeError):
+                    error.add_note(_how_it_is_called(signature, batch))
                 raise
     return traces
+
+
+def _how_it_is_called(signature: Signature, batch: PyTree) -> str:
+    names = [*signature.args.keywords(signature.args.shapes), *["key"] * (signature.key is not None)]
+    given = ", ".join(["params", *["batch"] * (batch is not None), *(f"{name}=..." for name in names)])
+    shapes = jax.tree.map(lambda like: f"{like.dtype}{list(like.shape)}", batch)
+    return (
+        f"gdjax calls loss({given}){'' if batch is None else f', where batch is {shapes}'}. A batch comes from data=, "
+        "other keywords from args=, and key= from has_key=True. For a table's columns by name, pass dict(table)."
+    )
 
 
 def trace_metric(name: str, metric: Callable[..., Any], signature: Signature, data: PyTree) -> Traced:

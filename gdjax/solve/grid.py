@@ -134,7 +134,7 @@ def _flattened(entry: PyTree, role: Role, dynamic: Dynamic) -> tuple[list[Any], 
 
 
 def _signature(entry: PyTree, role: Role, dynamic: Dynamic) -> Hashable:
-    def describe(leaf: Any, vectorizes: bool) -> Hashable:
+    def describe(leaf: Any, vectorizes: bool) -> Any:
         if not vectorizes:
             return (type(leaf), leaf) if isinstance(leaf, int | float | str | np.generic) else id(leaf)
         if hasattr(leaf, "shape"):

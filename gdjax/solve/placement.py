@@ -21,8 +21,8 @@ from gdjax.solve.call import local_devices
 
 def solo_fleet(job: Job, devices: tuple[Any, ...] | None) -> tuple[Fleet, Callable[[Result], Result]]:
     """The fleet, and a function that gives its result's parameters the sharding of the start."""
-    arrays = [leaf for leaf in jax.tree.leaves((job.origin, job.problem)) if isinstance(leaf, jax.Array)]
-    spread = next((leaf for leaf in arrays if len(leaf.sharding.device_set) > 1), None)
+    arrays: list[Any] = [leaf for leaf in jax.tree.leaves((job.origin, job.problem)) if isinstance(leaf, jax.Array)]
+    spread = next(filter(_is_spread, arrays), None)
     if spread is None and (devices is None or len(devices) == 1):
         home = next((tuple(leaf.devices()) for leaf in arrays if leaf.committed), None)
         return Fleet(job, Site(devices or home or local_devices()[:1]), None, solo=True), lambda result: result
@@ -68,7 +68,7 @@ def _automatic(mesh: Mesh) -> Mesh:
 
 
 def _on_mesh(leaf: Any, mesh: Mesh) -> Any:
-    if isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) > 1:
+    if _is_spread(leaf):
         return jax.device_put(leaf, NamedSharding(_automatic(leaf.sharding.mesh), leaf.sharding.spec))
     return (
         jax.device_put(leaf, NamedSharding(mesh, PartitionSpec())) if isinstance(leaf, jax.Array | np.ndarray) else leaf
@@ -76,5 +76,8 @@ def _on_mesh(leaf: Any, mesh: Mesh) -> Any:
 
 
 def _sharded_like(leaf: Any, start: Any) -> Any:
-    spread = isinstance(start, jax.Array) and len(start.sharding.device_set) > 1
-    return jax.device_put(leaf, start.sharding) if spread else leaf
+    return jax.device_put(leaf, start.sharding) if _is_spread(start) else leaf
+
+
+def _is_spread(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) > 1

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.data.arrays import as_arrays, count_rows
+from gdjax.data.arrays import as_arrays, count_rows, is_listed_array
 from gdjax.data.batches import Batches
 from gdjax.data.source import Source
 from gdjax.engine.blueprint import has_user_code
@@ -20,7 +20,7 @@ from gdjax.rules.selection import is_function
 from gdjax.rules.skeleton import Skeleton
 from gdjax.rules.term import Term
 from gdjax.run.packing import FEWEST_LEAVES, Packed, with_packing
-from gdjax.run.problem import Form, Origin, Problem, Streams
+from gdjax.run.problem import KEY_KIND, Form, Origin, Problem, Streams
 from gdjax.run.tracing import shapes_of
 from gdjax.solve import functions, settings
 from gdjax.solve.call import Call
@@ -72,7 +72,7 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job
     traced = {name: functions.trace_metric(name, metric, split.reporting, held_out) for name, metric in metrics.items()}
     data = data if source is None else source.placeholder
     offset = settings.offset_of(call)
-    problem = Problem(form, split.loss, split.reported_loss, traced, rule, stop, data, val_data, streams, offset)
+    problem = Problem(split.loss, split.reported_loss, traced, rule, stop, data, val_data, streams, offset, form)
     return Job(problem, origin, choices, budget, record_every, seconds, source)
 
 
@@ -100,19 +100,30 @@ def _data_of(call: Call) -> tuple[PyTree, PyTree, int | None]:
         return data, None, rows
     val_data = as_arrays(call.val_data, "val_data")
     count_rows(val_data, "val_data")
-    leaves, treedef = jax.tree.leaves(val_data), jax.tree.structure(data)
-    if jax.tree.structure(val_data) != treedef and not (isinstance(data, tuple | list) and len(leaves) == len(data)):
-        raise ValueError(f"val_data must be arranged like data, {treedef}, but is {jax.tree.structure(val_data)}.")
-    return data, treedef.unflatten(leaves), rows
+    if isinstance(data, tuple | list) and isinstance(val_data, tuple | list) and len(data) == len(val_data):
+        val_data = jax.tree.structure(data, lambda node: node is not data).unflatten(val_data)
+    if (found := jax.tree.structure(val_data)) != (wanted := jax.tree.structure(data)):
+        raise ValueError(f"val_data must be arranged like data, {wanted}, but is {found}.")
+    tables = [
+        [list(t.columns) for t in jax.tree.leaves(given, is_listed_array) if hasattr(t, "columns")]
+        for given in (call.data, call.val_data)
+    ]
+    if len(tables[0]) == len(tables[1]) and tables[0] != tables[1]:
+        raise ValueError(
+            f"val_data needs data's columns in the same order, {tables[0]!r:.200}, but has {tables[1]!r:.200}."
+        )
+    return data, val_data, rows
 
 
 def _origin_of(call: Call, streams: Streams | None, rule: Rule, dynamic: Dynamic) -> tuple[Origin, Signature]:
     for name in ("args", "eval_args"):
         if not isinstance(getattr(call, name), Mapping | None):
             raise TypeError(f"{name} must be a dict of keyword arguments, but is {getattr(call, name)!r:.80}.")
+    if call.has_key and "key" in (call.args or {}):
+        raise ValueError("has_key=True passes key= to the loss, so args cannot hold a 'key' too.")
     if call.record_params and call.record_every == 0:
         raise ValueError("record_params=True needs a history, and record_every=0 keeps none.")
-    key = streams and jax.ShapeDtypeStruct((), jax.random.key_dtype(streams.impl))
+    key = streams and jax.ShapeDtypeStruct((), jax.random.key_dtype(KEY_KIND))
     if is_function(call.start):
         draw, skeleton = functions.trace_start(call.start, key)
         origin, (x, riders) = Origin(None, draw, call.state), draw.shapes

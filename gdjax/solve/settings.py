@@ -145,7 +145,9 @@ def streams_of(call: Call, uses: Mapping[str, bool]) -> Streams | None:
     if not any(uses.values()):
         return None
     seed = call.seed.converted(_as_seed) if isinstance(call.seed, Column) else _as_seed(call.seed)
-    return Streams(jax.random.key_data(key), seed, jax.random.key_impl(key))
+    # Under vmap an "rbg" key draws one stream for the whole tile, so every key becomes the default kind.
+    words = jax.random.key_data(key)
+    return Streams(words if len(words) == 2 else words[:2] * np.uint32(3) + words[-2:], seed)
 
 
 def _as_seed(seed: Any) -> Any:

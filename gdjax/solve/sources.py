@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -24,7 +24,8 @@ COUNTED_BATCHES = 10_000  # or ten budgets, if that is more; a longer source is 
 
 def with_sources(call: Call) -> Call:
     """The call with its data as an open `Source` if it is to be streamed, and its `val_data` in memory."""
-    data, val_data = _as_source(call.data, call), call.val_data
+    data, val_data = (_as_dict(given) for given in (call.data, call.val_data))
+    data = _as_source(data, call)
     steps = call.steps if isinstance(call.steps, int) else DEFAULT_STEPS
     most = None if call.epochs is not None else max(COUNTED_BATCHES, 10 * steps)
     if isinstance(data, Source):
@@ -39,8 +40,13 @@ def with_sources(call: Call) -> Call:
     return call._replace(data=data, val_data=val_data)
 
 
+def _as_dict(data: Any) -> Any:
+    """For a mapping that is no pytree, such as an .npz file."""
+    return dict(data) if isinstance(data, Mapping) and not jax.tree_util.is_tree_node(type(data)) else data
+
+
 def _as_source(data: PyTree, call: Call) -> PyTree:
-    if _yields_batches(data):
+    if _yields_batches(data) or (callable(data) and not jax.tree_util.is_tree_node(type(data))):
         return Batches(data)
     leaves = jax.tree.leaves(data, is_leaf=is_listed_array)
     size = tree_bytes([leaf for leaf in leaves if isinstance(leaf, np.ndarray)])

@@ -20,9 +20,9 @@ from gdjax.run.objective import Combined, Loss
 from gdjax.run.tracing import Traced
 from gdjax.solve import settings
 from gdjax.solve.additivity import adds_up
-from gdjax.solve.broadcasts import warn_of_broadcast
 from gdjax.solve.call import Call
 from gdjax.solve.functions import Args, Dynamic, Signature, batch_like, scalar_loss, trace_loss
+from gdjax.solve.slips import warn_if_flat, warn_of_broadcast
 
 PASS_ROWS, PASS_ENTRIES = 2048, 2**19  # in one chunk of a minibatch run's pass over all its data
 WHOLE_PASS_BYTES = 2**32  # of intermediate values, up to which a loss that cannot be split is given all its rows
@@ -33,17 +33,17 @@ class Rows(NamedTuple):
 
     data: PyTree
     val_data: PyTree
-    count: int | None
+    length: int | None
     sampler: Sampler | None
     source: Source | None
 
     @property
-    def val_count(self) -> int | None:
+    def val_length(self) -> int | None:
         return None if self.val_data is None else rows_of(one_run(self.val_data))
 
     @property
     def step_sizes(self) -> list[Any]:
-        return [self.sampler.batch_size, self.sampler.short_size] if self.sampler else [self.count]
+        return [self.sampler.batch_size, self.sampler.short_size] if self.sampler else [self.length]
 
 
 class Split(NamedTuple):
@@ -63,22 +63,25 @@ def split_loss(call: Call, rows: Rows, signature: Signature, start: PyTree, dyna
     chunk, sampler = settings.optional_count(call, "chunk_size"), rows.sampler
     traces = trace_loss(function, signature, _batches(rows.data, rows.step_sizes, chunk))
     first = next(iter(traces.values()))
-    splits = sampler is not None or (chunk is not None and chunk < max(rows.count or 0, rows.val_count or 0))
+    warn_if_flat(first, len(jax.tree.leaves(signature.x)))
+    splits = sampler is not None or (chunk is not None and chunk < max(rows.length or 0, rows.val_length or 0))
     additive = not splits or adds_up(function, first, signature, start, rows.data, reduction)
     if not additive and not isinstance(rows.source, Batches):
         _check_unsplit(function, signature, rows, chunk, reduction)
     # aux may not be a mean or a sum either, so it is not split unasked.
     unasked = sampler.batch_size if sampler and (rows.source or (additive and not call.has_aux)) else None
-    pass_chunk, val_chunk = (chunk or _pass_chunk(rows.data, count, unasked) for count in (rows.count, rows.val_count))
+    pass_chunk, val_chunk = (
+        chunk or _pass_chunk(rows.data, count, unasked) for count in (rows.length, rows.val_length)
+    )
     if rows.source is not None:
-        pass_chunk = rows.source.batch_size if isinstance(rows.source, Batches) else pass_chunk or rows.count
-    passed = _batches(rows.data, [rows.count], pass_chunk)
-    validated = [] if rows.val_data is None else _batches(rows.val_data, [rows.val_count], val_chunk)
+        pass_chunk = rows.source.batch_size if isinstance(rows.source, Batches) else pass_chunk or rows.length
+    passed = _batches(rows.data, [rows.length], pass_chunk)
+    validated = [] if rows.val_data is None else _batches(rows.val_data, [rows.val_length], val_chunk)
 
     def loss_of(signature: Signature, batches: list[PyTree], known: dict[str, Traced]) -> Loss:
         traces = trace_loss(function, signature, batches, known)
         warn_of_broadcast(traces, len(jax.tree.leaves(signature.x)))
-        in_parts = call.has_aux and pass_chunk is not None and (rows.source or pass_chunk < (rows.count or 0))
+        in_parts = call.has_aux and pass_chunk is not None and (rows.source or pass_chunk < (rows.length or 0))
         aux = _aux_rules(function, signature, rows, pass_chunk or 0, reduction) if in_parts else ()
         return Loss(traces, signature.args.arrays, reduction, aux)
 
@@ -95,10 +98,10 @@ def _check_unsplit(function: Any, signature: Signature, rows: Rows, chunk: int |
     if chunk is not None and chunk < rows.step_sizes[0]:
         raise ValueError(f"{fault}, so chunk_size would change its gradient. Leave that out, or rewrite the loss.")
     if chunk is None:
-        jaxpr = signature.trace(function, batch_like(rows.data, max(rows.count or 0, rows.val_count or 0))).code.jaxpr
+        jaxpr = signature.trace(function, batch_like(rows.data, max(rows.length or 0, rows.val_length or 0))).code.jaxpr
         if rows.source or Cost().add(jaxpr, [True] * len(jaxpr.invars)).scratch > WHOLE_PASS_BYTES:
             raise ValueError(
-                f"{fault}, and all {rows.count:,} rows are too many to take at once. Pass chunk_size="
+                f"{fault}, and all {rows.length:,} rows are too many to take at once. Pass chunk_size="
                 f"{rows.step_sizes[0]}, or more, to report its {reduction} over chunks of that size."
             )
 

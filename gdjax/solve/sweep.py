@@ -12,6 +12,8 @@ from jax import Array
 
 from gdjax.engine.checkpoint import Checkpoint
 from gdjax.engine.fleet import Fleet
+from gdjax.engine.job import Job
+from gdjax.engine.primitives import spread
 from gdjax.engine.site import Site
 from gdjax.engine.team import Team
 from gdjax.pytree import PyTree, as_count
@@ -88,6 +90,11 @@ def sweep(
         raise ValueError("Every run of a sweep must report the same metrics, so val_data and metrics cannot be absent.")
     if len({job.seconds for job in jobs}) > 1:
         raise ValueError("A TimeLimit covers the whole call, so it cannot differ between runs.")
+    if isinstance(call.seed, Axis) and len(call.seed) > 1 and not any(map(_is_random, jobs)):
+        raise ValueError(
+            "Nothing is random, so every seed would give the same run. Make the start a function that draws from its "
+            "key with jax.random, use minibatches or has_key=True, or leave out seeds."
+        )
     site = Team(jobs).agree(Site(execution.devices or local_devices()))
     fleets = [Fleet(job, site, execution.width) for job in jobs]
     rungs = prune.rungs(Coordinates.of(cells, jobs), signs, [job.budget for job in jobs]) if prune else []
@@ -97,6 +104,12 @@ def sweep(
     parts = [Part(result, Layout.of(fleet)) for result, fleet in zip(executed.results, fleets)]
     seconds = time.monotonic() - execution.started
     return executed.deliver(Runs(coords.take(order), seconds, signs, parts, order, Recipe(call, jobs)))
+
+
+def _is_random(job: Job) -> bool:
+    form, draw = job.problem.form, job.origin.draw
+    shuffles = form.sampler is not None and form.sampler.sampling != "ordered"
+    return form.has_key or shuffles or (draw is not None and any(spread(draw.code.jaxpr, [True])))
 
 
 def _seed_axis(seeds: Any) -> Any:

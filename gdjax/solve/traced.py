@@ -104,10 +104,10 @@ class _Solver:
 
 def _outcome(problem: Problem, first: Run, run: Run) -> Outcome:
     outcome = conclude(problem, run)
-    diverged = functools.partial(looks_diverged, outcome.status, outcome.values["loss"])
-    suspect = diverged(run.first_loss)
+    problem, first, loss, first_loss = lax.stop_gradient((problem, first, outcome.values["loss"], run.first_loss))
+    diverged = functools.partial(looks_diverged, outcome.status, loss)
+    suspect = diverged(first_loss)
     if not problem.knows_loss:  # the first batch's loss may have been unusually low
-        first = lax.stop_gradient(first)
         suspect = lax.cond(suspect, lambda: diverged(conclude(problem, first).values["loss"]), lambda: False)
     status = jnp.where(outcome.status == RUNNING, Status.MAX_STEPS, outcome.status)
     return outcome._replace(status=jnp.where(suspect, Status.DIVERGED, status).astype(jnp.int32))

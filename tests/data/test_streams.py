@@ -103,6 +103,8 @@ def test_a_grain_pipeline():
     for pipeline in (rows.batch(8), rows.to_iter_dataset().batch(8)):
         assert_same_bits(gd.minimize(squares, np.zeros(3), ADAM, data=pipeline, epochs=2), wanted)
     np.testing.assert_allclose(wanted.loss, squares(wanted.params, DATA), rtol=1e-5)
+    reshuffled = gd.minimize(squares, np.zeros(3), ADAM, data=lambda epoch: rows.shuffle(seed=epoch).batch(8), epochs=2)
+    assert reshuffled.steps == wanted.steps and reshuffled.loss != wanted.loss
     with pytest.raises(ValueError, match="repeat"):
         gd.minimize(squares, np.zeros(3), ADAM, data=rows.repeat().batch(8), steps=5)
 

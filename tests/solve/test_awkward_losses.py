@@ -105,6 +105,58 @@ def test_a_loss_that_prints(capfd):
     assert "evaluated" in capfd.readouterr().out
 
 
+def test_whole_numbers_on_an_axis_are_pythons():
+    runs = gd.sweep(lambda x, n: quadratic(x - 10**n), 0.0, GD(1), args={"n": gd.Axis("n", [-2, 1])}, steps=1)
+    np.testing.assert_allclose(runs.params, [0.01, 10], rtol=1e-6)
+    picked = {"n": gd.Axis.stacked("n", np.arange(3))}
+    runs = gd.sweep(lambda x, n: quadratic(x - jnp.array([5.0, 6, 7])[n]), 0.0, GD(1), args=picked, steps=1)
+    assert runs.params.tolist() == [5, 6, 7] and len(runs.plan.splitlines()) == 1
+
+
+def test_a_float_that_32_bits_would_spoil_reaches_the_loss_whole():
+    assert gd.minimize(lambda x, t: quadratic(x - (t - 1.7e9)), 0.0, GD(1), args={"t": 1.7e9 + 5}).params == 5
+
+
+def test_parameters_in_very_different_units():
+    result = gd.minimize(lambda x: (x[0] - 1) ** 2 + (x[1] / 1e6 - 5) ** 2, jnp.zeros(2))
+    np.testing.assert_allclose(result.params, [1, 5e6], rtol=1e-3)
+
+
+def test_a_loss_with_no_slope_is_warned_of():
+    with pytest.warns(UserWarning, match="gradient is 0 everywhere"):
+        assert gd.minimize(lambda x: jnp.mean((x > 0).astype(float)), jnp.ones(3)).grad_norm == 0
+
+
+def test_seeds_need_something_random():
+    with pytest.raises(ValueError, match="Nothing is random"):
+        gd.sweep(quadratic, lambda key: np.random.default_rng().normal(size=2), seeds=9, key=key())
+
+
+def test_an_rbg_key_gives_each_seed_its_own_draws():
+    options = {"steps": 0, "key": jax.random.key(0, impl="rbg")}
+    swept = gd.sweep(quadratic, jax.random.normal, GD(1), seeds=100, **options).params[7]
+    np.testing.assert_allclose(swept, gd.minimize(quadratic, jax.random.normal, GD(1), seed=7, **options).params, 1e-5)
+
+
+def test_grad_of_vmap():
+    def solved(a, start):
+        return gd.minimize(lambda x: (x - a) ** 2, start, GD(0.25), steps=40).params
+
+    assert jax.grad(lambda a: jax.vmap(solved, (None, 0))(a, jnp.array([0.0, 5.0])).sum())(1.0) == pytest.approx(2)
+
+
+def test_an_optax_number_in_a_wide_tile():
+    rule = gd.Clipped(gd.from_optax(optax.sgd, learning_rate=gd.Axis("lr", [0.1, 0.2])), 100)
+    options = {"data": regression(), "batch_size": 7, "steps": 9, "key": key()}
+    wide, narrow = (gd.sweep(squares, np.zeros(3), rule, width=width, **options).params for width in (2, 1))
+    np.testing.assert_allclose(wide, narrow, rtol=1e-4)
+
+
+def test_the_wrong_number_of_arguments_is_explained():
+    with pytest.raises(TypeError, match=r"gdjax calls loss\(params, batch\)"):
+        gd.minimize(lambda w, x, y: 0.0, np.zeros(3), data=regression())
+
+
 def test_an_axis_keeps_its_values():
     rates = np.array([0.1, 0.2])
     runs = gd.sweep(quadratic, 1.0, GD(gd.Axis("lr", rates)), steps=1)

@@ -132,7 +132,7 @@ def test_fresh_closures_are_not_kept_alive(monkeypatch):
     jax.clear_caches()
     for constant in (1.0, 2.0, 3.0):
         gd.minimize(lambda x, constant=constant: constant * x, 0.0, RULE, steps=1, record_every=0)
-    assert len(blueprint._shelf.eval_shape().values) == 2
+    assert len(blueprint._shelf.trace().out_info.values) == 2
 
 
 def test_jit_and_vmap_round_minimize_return_the_whole_result():

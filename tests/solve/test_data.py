@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 
 import gdjax as gd
 from tests.common import TABLES, assert_same_bits, key, regression, squares
@@ -65,6 +66,7 @@ def test_every_form_of_data_gives_the_same_bits():
         ({"time": 1.7e9 + np.arange(100.0)}, r"data\['time'\].*offset.*jax_enable_x64"),
         ({"id": 2**40 + np.arange(3)}, r"data\['id'\].*Renumber.*jax_enable_x64"),
         ((np.ones((2, 3)), 1.0), r"data\[1\] is a single number"),
+        ((scipy.sparse.eye(3), np.ones(3)), r"data\[0\] is sparse"),
         ((batch for batch in []), "iterator"),
     ],
 )
@@ -73,6 +75,27 @@ def test_bad_data_is_named_before_anything_compiles(data, message, compilations)
         with pytest.raises((TypeError, ValueError), match=message):
             solve(squares, np.zeros(3), RULE, data=data)
     assert not compilations
+
+
+def test_held_out_data_is_not_matched_by_position_alone():
+    x, y = regression()
+    table = pd.DataFrame(x, columns=["a", "b", "c"])
+    with pytest.raises(ValueError, match="columns in the same order"):
+        gd.minimize(squares, np.zeros(3), data=(table, y), val_data=(table[["c", "b", "a"]], y))
+    with pytest.raises(ValueError, match="arranged like data"):
+        gd.minimize(squares, np.zeros(3), data=(x, y), val_data={"x": x, "target": y})
+
+
+def test_an_npz_file_and_a_column_of_keys(tmp_path):
+    np.savez(tmp_path / "table.npz", y=np.full(20, 3.0))
+    with np.load(tmp_path / "table.npz") as file:
+        assert gd.minimize(lambda w, batch: jnp.mean((w - batch["y"]) ** 2), 0.0, data=file).params == pytest.approx(3)
+
+    def loss(w, keys):
+        return jnp.mean((w - jax.vmap(jax.random.uniform)(keys)) ** 2)
+
+    result = gd.minimize(loss, 0.0, RULE, data=jax.random.split(key(), 100), batch_size=50, steps=50, key=key())
+    assert 0.4 < result.params < 0.6
 
 
 def test_a_nan_in_the_data_is_named_unless_the_loss_masks_it():

@@ -1,7 +1,9 @@
 """Measures what default pruning saves and what it loses, on random searches of 128 settings over five problems.
 
 Each trial draws new settings, a new start and a new batch order. Optuna's successive halving gets the first trial's
-settings and start and the same rungs, and drives a jitted optax loop. No one records a history.
+settings and start and the same cuts, and drives a jitted optax loop. No one records a history.
+Regret is how far the winner's val_loss in the full sweep is above the best. To read it against, the seeds' spread is
+the standard deviation of val_loss over other starts and batch orders, at the first trial's best setting.
 Exits 1 if a goal is missed.
 """
 
@@ -26,7 +28,8 @@ from experiments.benchmarks.goals import Goal, judge, table
 from experiments.benchmarks.instruments import describe, machine, timed
 from experiments.benchmarks.models import Model, Rows, normal
 
-SETTINGS, TOP, PIECES = 128, 4, 16  # the first rung is after one of 16 pieces of the budget
+SETTINGS, TOP, SEEDS = 128, 4, 8
+PIECES = 16  # of the budget; every cut falls between two
 Settings = dict[str, np.ndarray]
 ADAM, MOMENTUM = (gd.Adam, optax.adam), (gd.Momentum, optax.sgd)
 
@@ -44,6 +47,9 @@ class Search(NamedTuple):
         rng = np.random.default_rng(trial)
         lrs, gaps = (np.float32(np.exp(rng.uniform(*np.log(ends), SETTINGS))) for ends in (self.lrs, (0.01, 1)))
         return {"lr": lrs, "beta": 1 - gaps}
+
+    def options(self) -> dict[str, Any]:
+        return {"data": self.data, "val_data": self.val_data, "batch_size": self.batch, "epochs": self.epochs}
 
 
 def split(rows: Rows, count: int) -> tuple[Rows, Rows]:
@@ -90,12 +96,19 @@ def matrix_completion() -> Search:
 
 def with_gdjax(search: Search, trial: int, prune: gd.SuccessiveHalving | None) -> gd.Runs:
     key, axes = jax.random.key(trial), [gd.Axis(*pair, dim="setting") for pair in search.settings(trial).items()]
-    options = {"data": search.data, "val_data": search.val_data, "batch_size": search.batch, "epochs": search.epochs}
     start, rule = search.model.init(key), search.rules[0](*axes)
-    return gd.sweep(search.model.loss, start, rule, key=key, record_every=0, prune=prune, **options)
+    return gd.sweep(search.model.loss, start, rule, key=key, record_every=0, prune=prune, **search.options())
 
 
-def with_optuna(search: Search, trial: int) -> Callable[[], tuple[int, float]]:
+def seed_spread(search: Search, trial: int, setting: int) -> float:
+    """In percent of the mean."""
+    rule = search.rules[0](*(column[setting] for column in search.settings(trial).values()))
+    key = jax.random.key(trial)
+    runs = gd.sweep(search.model.loss, search.model.init, rule, seeds=SEEDS, key=key, **search.options())
+    return float(100 * np.std(runs.val_loss, ddof=1) / np.mean(runs.val_loss))
+
+
+def with_optuna(search: Search, trial: int, first_cut: int) -> Callable[[], tuple[int, float]]:
     """A call that returns the winning setting and the share of all steps that it took."""
     loss, settings, start = search.model.loss, search.settings(trial), search.model.init(jax.random.key(trial))
     first, validate = (start, search.rules[1](1.0, 0.0).init(start)), jax.jit(loss)
@@ -108,7 +121,7 @@ def with_optuna(search: Search, trial: int) -> Callable[[], tuple[int, float]]:
         carry, setting = first, [column[attempt.number] for column in settings.values()]
         for done, order in enumerate(orders, 1):
             carry = advance(carry, *setting, order, search.data)
-            if done.bit_count() == 1:  # a rung
+            if done >= first_cut and done.bit_count() == 1:
                 attempt.report(value := float(validate(carry[0], search.val_data)), done)
                 if done < PIECES and attempt.should_prune():
                     raise optuna.TrialPruned
@@ -117,7 +130,7 @@ def with_optuna(search: Search, trial: int) -> Callable[[], tuple[int, float]]:
     def call() -> tuple[int, float]:
         order = peers.host_order(trial, len(search.data[1]), search.epochs, search.batch)
         orders = jax.device_put(list(order.reshape(PIECES, -1, search.batch)))
-        pruner = optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=2)
+        pruner = optuna.pruners.SuccessiveHalvingPruner(min_resource=first_cut, reduction_factor=2)
         study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0), pruner=pruner)
         study.optimize(functools.partial(objective, orders), n_trials=SETTINGS)
         return study.best_trial.number, sum(attempt.last_step for attempt in study.trials) / (PIECES * SETTINGS)
@@ -132,7 +145,8 @@ def scores(runs: gd.Runs) -> np.ndarray:
 
 class Figures(NamedTuple):
     ranks: list[int]  # of each trial's winner in the full sweep
-    regret: float  # the most by which a winner's val_loss in the full sweep was above the best, in percent
+    regrets: list[float]  # in percent of the best
+    spread: float
     steps: float  # in percent of the full sweep's, which also stops runs that fail
     full: float
     pruned: float
@@ -141,23 +155,24 @@ class Figures(NamedTuple):
     optuna_steps: float
 
 
-def measure(search: Search, trials: int, stretch: int) -> Figures:
+def measure(search: Search, trials: int, stretch: int, halving: gd.SuccessiveHalving) -> Figures:
     search = search._replace(epochs=stretch * search.epochs)
     search = search._replace(data=jax.device_put(search.data), val_data=jax.device_put(search.val_data))
     ranks, regrets, lines, tables = [], [], [], []
     for trial in (0, *range(trials)):  # the first pass compiles
         (full_seconds, full), (seconds, pruned) = (
-            timed(functools.partial(with_gdjax, search, trial, prune)) for prune in (None, gd.SuccessiveHalving())
+            timed(functools.partial(with_gdjax, search, trial, prune)) for prune in (None, halving)
         )
         tables.append(scores(full))
         winner = tables[-1][scores(pruned).argmin()]
         ranks.append(1 + int(np.sum(tables[-1] < winner)))
         regrets.append(100 * (winner / tables[-1].min() - 1))
         lines.append((100 * pruned.steps.sum() / full.steps.sum(), full_seconds, seconds))
-    theirs = with_optuna(search, 0)
+    theirs = with_optuna(search, 0, round(PIECES * halving.first))
     winner, share = theirs()
     rank = 1 + int(np.sum(tables[0] < tables[0][winner]))
-    return Figures(ranks[1:], max(regrets), *np.median(lines[1:], axis=0), timed(theirs)[0], rank, 100 * share)
+    spread, medians = seed_spread(search, 0, int(tables[0].argmin())), np.median(lines[1:], axis=0)
+    return Figures(ranks[1:], regrets[1:], spread, *medians, timed(theirs)[0], rank, 100 * share)
 
 
 def goals(found: dict[str, Figures]) -> Iterator[Goal]:
@@ -181,18 +196,21 @@ def main() -> int:
     parser.add_argument("--problems", nargs="+", choices=SEARCHES, default=list(SEARCHES))
     parser.add_argument("--trials", type=int, default=10, help="of each problem")
     parser.add_argument("--stretch", type=int, default=1, help="multiplies every budget")
+    parser.add_argument("--first", type=float, choices=[1 / 16, 1 / 8, 1 / 4], default=gd.SuccessiveHalving().first)
     options = parser.parse_args()
     if min(options.trials, options.stretch) < 1:
         parser.error("--trials and --stretch must be at least 1")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    found = {name: measure(SEARCHES[name](), options.trials, options.stretch) for name in options.problems}
-    head = "Problem", "Full (s)", "Pruned (s)", "Winners' ranks", "Worst excess", "Optuna (s)", "Its steps", "Its rank"
+    halving = gd.SuccessiveHalving(first=options.first)
+    found = {name: measure(SEARCHES[name](), options.trials, options.stretch, halving) for name in options.problems}
+    head = "Problem", "Full (s)", "Pruned (s)", "Winners' ranks", "Median regret", "Worst regret", "Seeds' spread"
     rows = [
-        (name, f"{row.full:.2f}", f"{row.pruned:.3f}", " ".join(map(str, row.ranks)), f"{row.regret:.2g}%")
+        (name, f"{row.full:.2f}", f"{row.pruned:.3f}", " ".join(map(str, row.ranks)))
+        + tuple(f"{share:.2g}%" for share in (np.median(row.regrets), max(row.regrets), row.spread))
         + (f"{row.optuna:.2f}", f"{row.optuna_steps:.0f}%", str(row.optuna_rank))
         for name, row in found.items()
     ]
-    print(describe(machine()), table(head, rows), sep="\n")
+    print(describe(machine()), table((*head, "Optuna (s)", "Its steps", "Its rank"), rows), sep="\n")
     return judge(goals(found))
 
 

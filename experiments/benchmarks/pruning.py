@@ -45,7 +45,8 @@ class Search(NamedTuple):
 
     def settings(self, trial: int) -> Settings:
         rng = np.random.default_rng(trial)
-        lrs, gaps = (np.float32(np.exp(rng.uniform(*np.log(ends), SETTINGS))) for ends in (self.lrs, (0.01, 1)))
+        logs = (rng.uniform(np.log(low), np.log(high), SETTINGS) for low, high in (self.lrs, (0.01, 1)))
+        lrs, gaps = (np.exp(column).astype(np.float32) for column in logs)
         return {"lr": lrs, "beta": 1 - gaps}
 
     def options(self) -> dict[str, Any]:
@@ -88,7 +89,7 @@ def matrix_completion() -> Search:
         fitted = jnp.sum(p["left"][batch[0][:, 0]] * p["right"][batch[0][:, 1]], axis=1)
         return jnp.mean(jnp.square(fitted - batch[1]))
 
-    cells = np.int32(np.divmod(np.random.default_rng(0).permutation(100 * 80)[:5000], 80)).T
+    cells = np.array(np.divmod(np.random.default_rng(0).permutation(100 * 80)[:5000], 80), np.int32).T
     ratings = (normal(1, 100, 4) @ normal(2, 4, 80))[*cells.T] + 0.3 * normal(3, len(cells))
     model = Model(lambda key: models.weights(key, left=(100, 6), right=(80, 6)), loss)
     return Search(model, *split((cells, ratings), 4096), 64, 16, (1e-4, 1), ADAM)
@@ -105,7 +106,8 @@ def seed_spread(search: Search, trial: int, setting: int) -> float:
     rule = search.rules[0](*(column[setting] for column in search.settings(trial).values()))
     key = jax.random.key(trial)
     runs = gd.sweep(search.model.loss, search.model.init, rule, seeds=SEEDS, key=key, **search.options())
-    return float(100 * np.std(runs.val_loss, ddof=1) / np.mean(runs.val_loss))
+    losses = runs.metric("val_loss")
+    return float(100 * np.std(losses, ddof=1) / np.mean(losses))
 
 
 def with_optuna(search: Search, trial: int, first_cut: int) -> Callable[[], tuple[int, float]]:
@@ -133,14 +135,14 @@ def with_optuna(search: Search, trial: int, first_cut: int) -> Callable[[], tupl
         pruner = optuna.pruners.SuccessiveHalvingPruner(min_resource=first_cut, reduction_factor=2)
         study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0), pruner=pruner)
         study.optimize(functools.partial(objective, orders), n_trials=SETTINGS)
-        return study.best_trial.number, sum(attempt.last_step for attempt in study.trials) / (PIECES * SETTINGS)
+        return study.best_trial.number, sum(attempt.last_step or 0 for attempt in study.trials) / (PIECES * SETTINGS)
 
     return call
 
 
 def scores(runs: gd.Runs) -> np.ndarray:
-    finished = (runs.status == gd.Status.MAX_STEPS) & np.isfinite(runs.val_loss)
-    return np.where(finished, runs.val_loss, np.inf)
+    losses = runs.metric("val_loss")
+    return np.where((runs.status == gd.Status.MAX_STEPS) & np.isfinite(losses), losses, np.inf)
 
 
 class Figures(NamedTuple):
@@ -171,8 +173,9 @@ def measure(search: Search, trials: int, stretch: int, halving: gd.SuccessiveHal
     theirs = with_optuna(search, 0, round(PIECES * halving.first))
     winner, share = theirs()
     rank = 1 + int(np.sum(tables[0] < tables[0][winner]))
-    spread, medians = seed_spread(search, 0, int(tables[0].argmin())), np.median(lines[1:], axis=0)
-    return Figures(ranks[1:], regrets[1:], spread, *medians, timed(theirs)[0], rank, 100 * share)
+    spread = seed_spread(search, 0, int(tables[0].argmin()))
+    steps, full_seconds, seconds = np.median(lines[1:], axis=0)
+    return Figures(ranks[1:], regrets[1:], spread, steps, full_seconds, seconds, timed(theirs)[0], rank, 100 * share)
 
 
 def goals(found: dict[str, Figures]) -> Iterator[Goal]:

@@ -43,6 +43,11 @@ class Slot(NamedTuple):
     key_impl: Any
     varies: Varies
 
+    @property
+    def like(self) -> jax.ShapeDtypeStruct:
+        raw = jax.ShapeDtypeStruct(self.shape, self.dtype)
+        return raw if self.key_impl is None else jax.eval_shape(self.restored, raw)
+
     def restored(self, array: Any) -> Any:
         return array if self.key_impl is None else jax.random.wrap_key_data(array, impl=self.key_impl)
 
@@ -64,7 +69,7 @@ class Blueprint:
 
     @functools.cached_property
     def problem(self) -> Problem:
-        return self.treedef.unflatten(jax.ShapeDtypeStruct(*slot[:2]) for slot in self.slots)[0]
+        return self.treedef.unflatten(slot.like for slot in self.slots)[0]
 
     @functools.cached_property
     def data(self) -> PyTree:

@@ -72,9 +72,8 @@ class Programs:
                 lambda a: jax.ShapeDtypeStruct(a.shape[skipped:], a.dtype), traced.out_info
             )
             # Without a device the arguments are sharded, and jit must see them to know how.
-            self._compiled[stage, device] = threads().submit(
-                (lambda: jitted) if device is None else traced.lower().compile
-            )
+            finish: Any = (lambda: jitted) if device is None else traced.lower().compile
+            self._compiled[stage, device] = threads().submit(finish)
         return self._compiled[stage, device]
 
     def shapes(self, stage: Stage) -> PyTree:

@@ -14,12 +14,23 @@ import numpy as np
 import optax
 from jax import Array
 
-from gdjax.pytree import Deferred, PyTree, Record, as_number, field, real_dtype, static, tree_add_scaled, tree_sub
+from gdjax.pytree import (
+    Deferred,
+    PyTree,
+    Record,
+    as_number,
+    field,
+    is_key,
+    real_dtype,
+    static,
+    tree_add_scaled,
+    tree_sub,
+)
 from gdjax.rules.base import Rule, State, Tick, Traits, uphill
 from gdjax.rules.plain import PlainRule
 from gdjax.rules.schedule import Schedule, as_rate, lenient
 from gdjax.rules.selection import Pinned, is_deferred, leaves_of, map_known, pinned
-from gdjax.rules.skeleton import Skeleton, is_key
+from gdjax.rules.skeleton import Skeleton
 from gdjax.rules.term import Term
 
 

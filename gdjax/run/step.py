@@ -82,7 +82,7 @@ def begin(problem: Problem, origin: Origin) -> Run:
         value=zero if rule.traits.needs_value else None,
         point=x,
         loss=zero + jnp.nan,
-        sizes={} if form.noisy else {name: zero + jnp.nan for name in gradient_sizes(problem, x, x)},
+        sizes={} if form.noisy else dict.fromkeys(gradient_sizes(problem, x, x), zero + jnp.nan),
         steepest=jax.tree.map(lambda a: jnp.zeros_like(a.real), x) if _tracks_steepest(problem) else None,
         step_size=zero + jnp.inf if "step_size" in form.needs else None,
         first_loss=zero,

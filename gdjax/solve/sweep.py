@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -91,9 +92,10 @@ def sweep(
     if len({job.seconds for job in jobs}) > 1:
         raise ValueError("A TimeLimit covers the whole call, so it cannot differ between runs.")
     if isinstance(call.seed, Axis) and len(call.seed) > 1 and not any(map(_is_random, jobs)):
-        raise ValueError(
-            "Nothing is random, so every seed would give the same run. Make the start a function that draws from its "
-            "key with jax.random, use minibatches or has_key=True, or leave out seeds."
+        warnings.warn(
+            "Nothing is random, so every seed gives the same run. Make the start a function that draws from its key "
+            "with jax.random, use minibatches or has_key=True, or leave out seeds.",
+            stacklevel=2,
         )
     site = Team(jobs).agree(Site(execution.devices or local_devices()))
     fleets = [Fleet(job, site, execution.width) for job in jobs]

@@ -40,7 +40,7 @@ def test_a_shared_tile_holds_one_cohort():
 def test_a_gpu_gets_wide_tiles_within_its_memory():
     small, large = make_plan(work(10_000, TINY, 60), GPU, None), make_plan(work(10_000, NETWORK, 2 * 10**6), GPU, None)
     assert small.width == 10_000 and small.burst > 1 and not small.fused and small.axis == 0
-    assert 16 < large.width and large.width * 3 * 2 * 10**6 < GPU.memory
+    assert large.width > 16 and large.width * 3 * 2 * 10**6 < GPU.memory
 
 
 def restarts(**options):

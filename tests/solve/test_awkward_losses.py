@@ -128,7 +128,7 @@ def test_a_loss_with_no_slope_is_warned_of():
 
 
 def test_seeds_need_something_random():
-    with pytest.raises(ValueError, match="Nothing is random"):
+    with pytest.warns(UserWarning, match="Nothing is random"):
         gd.sweep(quadratic, lambda key: np.random.default_rng().normal(size=2), seeds=9, key=key())
 
 

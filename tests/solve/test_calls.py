@@ -33,7 +33,7 @@ RULE = gd.GradientDescent(0.1)
         ({"batch_size": 10, "rule": None}, "a rule must be named"),
         ({"batch_size": 10, "rule": gd.LBFGS()}, "compares losses along a line"),
         ({"rule": gd.Adam}, "is the class Adam"),
-        ({"rule": gd.Adam(np.array([0.1, 0.2, 0.3]))}, "use sweep and an Axis"),
+        ({"rule": gd.Adam(np.array([0.1, 0.2, 0.3]))}, "use gd.sweep with a gd.Axis"),
         ({"stop": 1e-6}, "stop takes a criterion"),
         ({"stop": gd.Plateau(3, metric="val_loss")}, "Pass val_data"),
         ({"metrics": {"loss": squares}}, "cannot be named 'loss'"),

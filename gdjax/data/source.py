@@ -82,7 +82,10 @@ class Source:
     def block_length(self, sampler: Sampler) -> int:
         """Batches in a block. Each epoch starts a new block, so its last may be part-filled."""
         batch_bytes = sampler.batch_size * sum(a[:1].nbytes for a in jax.tree.leaves(self.sample))
-        return max(1, min(self.block_bytes // max(1, batch_bytes), sampler.steps_per_epoch))
+        period = sampler.steps_per_epoch
+        length = -(-period // -(-period // max(1, self.block_bytes // max(1, batch_bytes))))  # so the last is not small
+        aligned = 16 // math.gcd(16, sampler.batch_size)  # batches that keep a slice of 32-bit rows aligned
+        return min(period, length + -length % aligned) if length >= 16 else length
 
     def block(self, order: Order, batch: int, ahead: bool) -> tuple[PyTree, int]:
         """The block that holds this batch, counting on through the epochs, and the first batch after that block."""
@@ -120,14 +123,15 @@ class Source:
             self._digests[order] = digest.hexdigest()
         return self._digests[order]
 
+    def blocks(self, order: Order) -> Iterator[tuple[int, PyTree]]:
+        """One epoch's blocks, each with the number of its first row."""
+        length, period = self.block_length(order.sampler), order.sampler.steps_per_epoch
+        for batch in range(0, period, length):
+            yield batch * order.sampler.batch_size, self.block(order, batch, ahead=batch + length < period)[0]
+
     def _in_turn(self, order: Order) -> Iterator[tuple[int, PyTree]]:
-        """The number of each block's first row, and its rows."""
-        size, period, batch = order.sampler.batch_size, order.sampler.steps_per_epoch, 0
-        while batch < period:
-            block, end = self.block(order, batch, ahead=batch + self.block_length(order.sampler) < period)
-            left = self.rows - batch * size
-            yield batch * size, jax.tree.map(lambda a, left=left: a.reshape(-1, *a.shape[2:])[:left], block)
-            batch = end
+        for first, block in self.blocks(order):
+            yield first, jax.tree.map(lambda a, left=self.rows - first: a.reshape(-1, *a.shape[2:])[:left], block)
 
     def _request(self, order: Order, epoch: int, first: int) -> Future[PyTree]:
         sampler, key = order.sampler, (order, epoch, first)

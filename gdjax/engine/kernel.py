@@ -17,9 +17,10 @@ from gdjax.pytree import PyTree
 from gdjax.run.tracing import equations
 
 LIBRARY_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
-VECTORIZED = {
+TUNED = {
     "xla_cpu_enable_platform_dependent_math": False,  # its rsqrt runs one number at a time
     "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # spares copies of a rule's memory at each step
 }
 LEVEL, NEW_EMITTERS = "xla_backend_optimization_level", "xla_cpu_use_fusion_emitters"
 KERNEL_SIZE = 3000  # operations; a larger kernel takes too long to compile
@@ -31,7 +32,7 @@ def compiler_options(plan: Plan, hot: bool = True) -> dict[str, Any]:
     if plan.backend != "cpu":
         return {}
     # Where matrix routines do the work, LLVM's costly passes gain nothing.
-    options = VECTORIZED | ({LEVEL: 1} if plan.matrix_bound else {LIBRARY_FUSIONS: ""})
+    options = TUNED | ({LEVEL: 1} if plan.matrix_bound else {LIBRARY_FUSIONS: ""})
     return _known(options if hot else options | {LEVEL: 1, NEW_EMITTERS: False})
 
 

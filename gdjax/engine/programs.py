@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array, lax
 
 from gdjax.engine.blueprint import Blueprint, Slot, Varies
-from gdjax.engine.convolutions import with_products
 from gdjax.engine.kernel import compiler_options, fuse
 from gdjax.engine.lanes import Lanes, is_lanes, lift
 from gdjax.engine.plan import Plan
+from gdjax.engine.products import with_products
 from gdjax.engine.site import threads
 from gdjax.engine.stages import BEGIN, Controls, Stacked, Stage, Tile
 from gdjax.pytree import PyTree, tree_bytes

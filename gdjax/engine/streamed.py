@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -100,25 +101,27 @@ def _add_up(voyages: Sequence[Voyage], stage_of: Callable[[Voyage], Any], dispat
     """One pass over the data gives every voyage the totals that its stage takes."""
     wanting = [voyage for voyage in voyages if stage_of(voyage).totals]
     for group in _grouped(wanting, lambda voyage: (id(voyage.fleet.job.source), voyage.fleet.job.pass_order)):
-        source, order, batch = group[0].fleet.job.source, group[0].fleet.job.pass_order, 0
-        assert source is not None
+        job, site = group[0].fleet.job, group[0].fleet.site
         sums: dict[Voyage, PyTree] = {}
-        while batch < (period := order.sampler.steps_per_epoch):
-            block, end = source.block(order, batch, ahead=batch + source.block_length(order.sampler) < period)
-            row, blocks = batch * order.sampler.batch_size, _copies(block, group)
-            dispatch([functools.partial(_add, sums, v, stage_of(v).totals, row, blocks[v.device]) for v in group])
-            batch = end
+        assert job.source is not None
+        # Cores that no voyage would use take further blocks.
+        blocks, at_once = job.source.blocks(job.pass_order), max(1, site.lanes.count(group[0].device) // len(group))
+        while wave := [(row, _copies(block, group)) for row, block in itertools.islice(blocks, at_once)]:
+            parts: dict[tuple[Voyage, int], PyTree] = {(voyage, row): None for row, _ in wave for voyage in group}
+            copies = dict(wave)
+            dispatch([functools.partial(_add, parts, v, stage_of(v).totals, r, copies[r][v.device]) for v, r in parts])
+            with np.errstate(all="ignore"):
+                for (voyage, _), part in parts.items():  # in order, so that the sum does not depend on the threads
+                    sums[voyage] = jax.tree.map(np.add, sums[voyage], part) if voyage in sums else part
         for voyage in group:
             shapes = voyage.programs.shapes(stage_of(voyage).totals)
             voyage.totals = jax.tree.map(lambda total, like: np.asarray(total, like.dtype), sums[voyage], shapes)
 
 
-def _add(sums: dict[Voyage, PyTree], voyage: Voyage, stage: Stage, row: int, block: PyTree, _: Any) -> None:
+def _add(parts: dict[Any, PyTree], voyage: Voyage, stage: Stage, row: int, block: PyTree, _: Any) -> None:
     """In 64 bits, since there may be very many blocks."""
     totals = voyage.call(stage, voyage.clock, row, block=block)
-    wide = jax.tree.map(lambda total: np.asarray(total, np.result_type(total.dtype, np.float64)), totals)
-    with np.errstate(all="ignore"):
-        sums[voyage] = jax.tree.map(np.add, sums[voyage], wide) if voyage in sums else wide
+    parts[voyage, row] = jax.tree.map(lambda total: np.asarray(total, np.result_type(total.dtype, np.float64)), totals)
 
 
 def _boarded(voyages: list[Voyage]) -> list[Voyage]:

@@ -70,7 +70,7 @@ def minimize(
         val_data: Held-out data arranged like `data`, for `val_loss` and the metrics.
         batch_size: Rows in each step. None uses all of them.
         sampling: "shuffle" (every row once an epoch), "replacement" or "ordered".
-        chunk_size: Adds up a batch's gradient over chunks of this many rows, to bound memory.
+        chunk_size: Adds up a batch's gradient over chunks of at most this many rows, to bound memory.
         reduction: "mean" or "sum": how the loss combines its rows.
         steps: The budget in updates. The default is 10,000.
         epochs: The budget in passes over the data, instead of `steps`.

@@ -14,8 +14,9 @@ from gdjax.data.chunks import chunk_sizes, even_chunk, rows_of
 from gdjax.data.sampling import Sampler
 from gdjax.data.source import Source
 from gdjax.engine.cost import Cost
+from gdjax.engine.plan import CACHE_BYTES
 from gdjax.engine.primitives import spread
-from gdjax.pytree import PyTree, one_run
+from gdjax.pytree import PyTree, one_run, tree_bytes
 from gdjax.run.objective import Combined, Loss
 from gdjax.run.tracing import Traced
 from gdjax.solve import settings
@@ -61,6 +62,8 @@ def split_loss(call: Call, rows: Rows, signature: Signature, start: PyTree, dyna
         settings.one_of("reduction", call.reduction, ("mean", "sum")),
     )
     chunk, sampler = settings.optional_count(call, "chunk_size"), rows.sampler
+    if chunk is not None and chunk < rows.step_sizes[0]:
+        chunk = _cached_chunk(rows.data, chunk, signature.x)
     traces = trace_loss(function, signature, _batches(rows.data, rows.step_sizes, chunk))
     first = next(iter(traces.values()))
     warn_if_flat(first, len(jax.tree.leaves(signature.x)))
@@ -71,7 +74,7 @@ def split_loss(call: Call, rows: Rows, signature: Signature, start: PyTree, dyna
     # aux may not be a mean or a sum either, so it is not split unasked.
     unasked = sampler.batch_size if sampler and (rows.source or (additive and not call.has_aux)) else None
     pass_chunk, val_chunk = (
-        chunk or _pass_chunk(rows.data, count, unasked) for count in (rows.length, rows.val_length)
+        chunk or _pass_chunk(rows.data, count, unasked, signature.x) for count in (rows.length, rows.val_length)
     )
     if rows.source is not None:
         pass_chunk = rows.source.batch_size if isinstance(rows.source, Batches) else pass_chunk or rows.length
@@ -126,11 +129,18 @@ def _aux_rules(function: Any, signature: Signature, rows: Rows, size: int, reduc
     return tuple(rules)
 
 
-def _pass_chunk(data: PyTree, rows: int | None, batch_size: int | None) -> int | None:
+def _cached_chunk(data: PyTree, chunk: int, x: PyTree) -> int:
+    """A small model's pass is bound by reading its rows, which is quicker if a chunk stays in a core's cache."""
+    if jax.default_backend() != "cpu" or tree_bytes(x) > CACHE_BYTES // 64:
+        return chunk
+    return even_chunk(chunk, max(256, CACHE_BYTES // max(1, tree_bytes(batch_like(data, 1)))))
+
+
+def _pass_chunk(data: PyTree, rows: int | None, batch_size: int | None, x: PyTree) -> int | None:
     if not rows or batch_size is None:
         return None
     entries = max(1, sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(one_run(data))))
-    return even_chunk(rows, max(batch_size, min(PASS_ROWS, PASS_ENTRIES // entries)))
+    return even_chunk(rows, max(batch_size, _cached_chunk(data, max(1, min(PASS_ROWS, PASS_ENTRIES // entries)), x)))
 
 
 def _batches(data: PyTree, sizes: list[Any], chunk: int | None) -> list[PyTree]:

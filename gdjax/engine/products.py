@@ -1,9 +1,11 @@
-"""Rewrites a loss's convolutions as matrix products, which XLA runs several times faster on a CPU."""
+"""Rewrites a loss's matrix products and small convolutions in the forms that XLA runs fastest on a CPU."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import string
 from typing import Any
 
 import jax
@@ -23,7 +25,7 @@ def with_products(loss: Loss) -> Loss:
 
 def _rewritten(traced: Traced) -> Traced:
     jaxpr = traced.code.jaxpr
-    if not any(map(_suits, equations(jaxpr))):
+    if not any(_is_matrix_product(eqn) or _is_small_convolution(eqn) for eqn in equations(jaxpr)):
         return traced
     avals = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]
     closed = jax.make_jaxpr(lambda *inputs: _evaluate(jaxpr, inputs))(*avals)
@@ -39,7 +41,9 @@ def _evaluate(jaxpr: Any, inputs: Any) -> list[Any]:
         return [var.val if isinstance(var, Literal) else known[var] for var in variables]
 
     for eqn in jaxpr.eqns:
-        if _suits(eqn):
+        if _is_matrix_product(eqn):
+            outputs = [_product(_subscripts(eqn), *read(eqn.invars))]
+        elif _is_small_convolution(eqn):
             outputs = [_as_product(eqn, *read(eqn.invars))]
         elif eqn.primitive.name == "jit":
             outputs = _evaluate(eqn.params["jaxpr"].jaxpr, [*eqn.params["jaxpr"].consts, *read(eqn.invars)])
@@ -50,11 +54,41 @@ def _evaluate(jaxpr: Any, inputs: Any) -> list[Any]:
     return read(jaxpr.outvars)
 
 
-def _suits(eqn: Any) -> bool:
+def _is_matrix_product(eqn: Any) -> bool:
+    if eqn.primitive.name != "dot_general":
+        return False
+    avals, (summed, batch) = [var.aval for var in (*eqn.invars, *eqn.outvars)], eqn.params["dimension_numbers"]
+    plain = {aval.dtype.name for aval in avals} in ({"float32"}, {"float64"})
+    return plain and len(summed[0]) == 1 and not batch[0] and min(aval.ndim for aval in avals) >= 2
+
+
+def _subscripts(eqn: Any) -> tuple[str, str, str]:
+    ((on_left,), (on_right,)), _ = eqn.params["dimension_numbers"]
+    out, free = string.ascii_lowercase[: eqn.outvars[0].aval.ndim], eqn.invars[0].aval.ndim - 1
+    left, right = out[:free], out[free:]
+    return f"{left[:on_left]}K{left[on_left:]}", f"{right[:on_right]}K{right[on_right:]}", out
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(names: tuple[str, str, str], left: Array, right: Array) -> Array:
+    """JAX's own gradient for a matrix comes out transposed, and each part of an update then reads it in strides."""
+    return jnp.einsum("{},{}->{}".format(*names), left, right)
+
+
+def _product_gradients(names: tuple[str, str, str], operands: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+    left, right, out = names
+    return _product((out, right, left), g, operands[1]), _product((left, out, right), operands[0], g)
+
+
+_product.defvjp(lambda names, *operands: (_product(names, *operands), operands), _product_gradients)
+
+
+def _is_small_convolution(eqn: Any) -> bool:
     if eqn.primitive.name != "conv_general_dilated":
         return False
     params, kernel, out = eqn.params, eqn.invars[1].aval, eqn.outvars[0].aval
     plain = {params["feature_group_count"], params["batch_group_count"], *params["lhs_dilation"]} == {1}
+    plain &= out.dtype.name in ("float32", "float64")
     features, _, *spatial = params["dimension_numbers"].rhs_spec
     patch_entries = out.size * kernel.size // max(1, kernel.shape[features]) ** 2
     return (
@@ -79,5 +113,7 @@ def _as_product(eqn: Any, image: Array, kernel: Array) -> Array:
 
     patches = jnp.concatenate([*map(seen_by, itertools.product(*map(range, kernel.shape[:-2])))], axis=-1)
     rows, matrix = patches.reshape(-1, patches.shape[-1]), kernel.reshape(-1, kernel.shape[-1])
-    product = jnp.matmul(rows, matrix, preferred_element_type=out.dtype).reshape(*patches.shape[:-1], -1)
+    product = _product(("aK", "Kb", "ab"), rows.astype(out.dtype), matrix.astype(out.dtype)).reshape(
+        *patches.shape[:-1], -1
+    )
     return jnp.moveaxis(product, range(product.ndim), (order[0], *order[2:], order[1]))

@@ -1,0 +1,54 @@
+"""The engine's own forms of an operation compute what JAX's do."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from gdjax.engine.products import with_products
+from gdjax.engine.trigonometry import sine_or_cosine
+from gdjax.run.objective import Loss
+from gdjax.run.tracing import equations, trace
+
+
+def convolve(layout, strides, padding, dilation=None):
+    return lambda a, b: lax.conv_general_dilated(a, b, strides, padding, None, dilation, layout)
+
+
+@pytest.mark.parametrize(
+    ("operation", "shapes"),
+    [
+        (convolve(("NHWC", "HWIO", "NHWC"), (2, 1), "SAME"), [(2, 7, 6, 3), (3, 2, 3, 4)]),
+        (convolve(("NCHW", "OIHW", "CWNH"), (1, 2), [(-1, 2), (0, 1)], (2, 1)), [(2, 3, 7, 6), (4, 3, 3, 2)]),
+        (jax.jit(convolve(("NCW", "OIW", "NCW"), (3,), "VALID")), [(2, 3, 11), (4, 3, 5)]),
+        (jnp.matmul, [(2, 5, 3), (3, 4)]),
+        (lambda a, b: jnp.einsum("kij,lkm->ijlm", a, b), [(3, 2, 5), (4, 3, 6)]),
+        (lambda a, b: jax.vmap(lambda row: a @ row)(b), [(4, 3), (5, 3)]),
+    ],
+)
+def test_products_and_convolutions(operation, shapes):
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
+    weights = rng.standard_normal(jax.eval_shape(operation, *arrays).shape, np.float32)
+
+    def loss(arrays):
+        return jnp.sum(weights * jnp.sin(operation(*arrays)))
+
+    (rewritten,) = with_products(Loss({"": trace(loss, arrays)}, [], "mean")).traces.values()
+    names = {eqn.primitive.name for eqn in equations(rewritten.code.jaxpr)}
+    assert "custom_vjp_call" in names and "conv_general_dilated" not in names
+    found, wanted = (jax.tree.leaves(jax.jit(jax.value_and_grad(f))(arrays)) for f in (lambda a: rewritten(a), loss))
+    for a, b in zip(found, wanted):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sine_and_cosine(name):
+    function, rng = jax.jit(lambda x: sine_or_cosine(name, x)), np.random.default_rng(0)
+    for scale in (1e-6, 1, 30, 8000, 1e20):
+        x = np.float32(scale * rng.uniform(-1, 1, 100_000))
+        np.testing.assert_allclose(function(x), getattr(np, name)(np.float64(x)), rtol=2e-7, atol=1e-7 * min(scale, 1))
+    x = np.float32(rng.uniform(-9, 9, 100_000))
+    found = function(np.append(x[:-3], np.float32([1e9, np.inf, np.nan])))
+    assert (found[:-3] == function(x)[:-3]).all() and np.isnan(found[-2:]).all()

@@ -36,6 +36,7 @@ class Cost:
     scratch: int = 0  # bytes of all such arrays
     has_effects: bool = False  # such as printing, callbacks or mutable arrays, which may not batch
     calls_lapack: bool = False
+    sums_short_rows: bool = False  # as over the three coordinates of many points, which libraries do slowly
 
     @property
     def nanoseconds(self) -> float:
@@ -50,6 +51,8 @@ class Cost:
             self.calls_lapack |= name in FACTORIZATIONS
             if not any(varies):
                 continue
+            if name.startswith("reduce_") and (summed := eqn.invars[0].aval).ndim > 1:
+                self.sums_short_rows |= summed.size >= 256 and summed.shape[-1] < 8
             size = max(getattr(var.aval, "size", 1) for var in eqn.outvars or eqn.invars)
             self.largest, self.scratch = max(self.largest, size), self.scratch + 4 * size
             if inner := list(jaxprs_in_params(eqn.params)) if not name.startswith("scatter") else []:

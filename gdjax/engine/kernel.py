@@ -31,8 +31,8 @@ def compiler_options(plan: Plan, hot: bool = True) -> dict[str, Any]:
     """A program that is not `hot` runs once for each run, so it matters more that it compiles quickly."""
     if plan.backend != "cpu":
         return {}
-    # Where matrix routines do the work, LLVM's costly passes gain nothing.
-    options = TUNED | ({LEVEL: 1} if plan.matrix_bound else {LIBRARY_FUSIONS: ""})
+    # Where library routines do the work, LLVM's costly passes gain nothing.
+    options = TUNED | ({LEVEL: 1} if plan.libraries else {LIBRARY_FUSIONS: ""})
     return _known(options if hot else options | {LEVEL: 1, NEW_EMITTERS: False})
 
 

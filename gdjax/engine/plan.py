@@ -7,6 +7,7 @@ changes rounding, and the same call must give the same bits.
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gdjax.engine.cost import MULTIPLICATION, Cost
@@ -46,7 +47,7 @@ class Plan:
     rows_ahead: bool  # whether their rows are gathered then too
     burst: int  # steps between looks at whether any run is left
     fused: bool  # whether the innermost loop may become one CPU kernel
-    matrix_bound: bool
+    libraries: bool  # whether XLA's CPU libraries take over products and reductions
     backend: str
     step_nanoseconds: float = dataclasses.field(compare=False)  # for a tile; a guess that only sizes the first calls
 
@@ -80,7 +81,9 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
     if cost.has_effects:
         axis, width = 0, width or 1
     elif on_cpu:
-        axis = -1 if _suits_last_axis(work, hardware, width) else 0
+        # With the run axis last, each run's own batch must be transposed, which a large one does not repay.
+        transposes = own_batches and work.batch_bytes > max(2048, 2.5 * cost.nanoseconds)
+        axis = -1 if _suits_last_axis(work, hardware, width) and not transposes else 0
         width = width or (_vector_width(work, hardware) if axis else _cached_width(work, hardware))
     else:
         axis, width = 0, width or _device_width(work, hardware)
@@ -91,7 +94,6 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
     # Only a lone tile has idle cores to split a large gather over.
     room_ahead = GATHER_BYTES * (32 if not on_cpu else 4 if tiles == 1 else 1)
     rows_ahead = gather_bytes <= room_ahead // 16
-    products = MULTIPLICATION * (cost.shared_products + cost.own_products)
     return Plan(
         width=width,
         axis=axis if width > 1 else 0,
@@ -101,7 +103,7 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
         rows_ahead=rows_ahead,
         burst=1 if on_cpu else 16,
         fused=on_cpu and (tiles >= hardware.workers or cost.largest * width <= PARALLEL_SIZE),
-        matrix_bound=axis == 0 and products + cost.awkward > cost.elementwise and width * products > 1e3,
+        libraries=axis == 0 and _suits_libraries(cost, width),
         backend=hardware.backend,
         step_nanoseconds=300 + width * (cost.nanoseconds + 0.05 * work.state_bytes),
     )
@@ -109,7 +111,7 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
 
 def _suits_last_axis(work: Work, hardware: Hardware, width: int | None) -> bool:
     cost = work.cost
-    enough = width >= 16 if width else work.runs >= 12 * hardware.workers
+    enough = width >= 16 if width else work.runs >= 5 * hardware.workers
     small = 4 * VECTOR_WIDTH * cost.largest <= 8 * CACHE_BYTES and VECTOR_WIDTH * work.state_bytes <= 2 * CACHE_BYTES
     multiplies = (
         cost.shared_products > OWN_PRODUCT_LIMIT / 8 and MULTIPLICATION * cost.shared_products > cost.elementwise
@@ -126,22 +128,31 @@ def _vector_width(work: Work, hardware: Hardware) -> int:
         width *= 2  # a tile this cheap would spend its time starting loops
     if work.runs >= 8 * width * hardware.workers and work.cohort == work.runs:
         return width
-    return _quickest(work, hardware, range(16 if work.cost.nanoseconds > 100 else 48, width + 33, 16), overhead=16)
+    least = 48 if work.cost.nanoseconds < 100 and work.runs >= 48 else 16
+    return _quickest(work, hardware, [*[8] * (work.cost.nanoseconds >= 50), *range(least, width + 33, 16)], overhead=16)
+
+
+def _suits_libraries(cost: Cost, width: int) -> bool:
+    products = MULTIPLICATION * (cost.shared_products + cost.own_products)
+    multiplies = products + cost.awkward > cost.elementwise and width * products > 1e3
+    return multiplies or (width * cost.largest >= 2**12 and not cost.sums_short_rows)
 
 
 def _cached_width(work: Work, hardware: Hardware) -> int:
     cost = work.cost
-    if cost.shared_products + cost.own_products < 2**10 or cost.awkward > cost.nanoseconds / 2:
+    if cost.awkward > cost.nanoseconds / 2 or (
+        cost.sums_short_rows and cost.shared_products + cost.own_products < 2**10
+    ):
         return 1
     if cost.own_products > max(cost.shared_products, 2**20):  # large products gain nothing from company
         return 1
     fits = CACHE_BYTES // (work.state_bytes + 4 * cost.largest)
     least = min(32, max(4, 8 * CACHE_BYTES // work.state_bytes)) if cost.shared_products > 8 * cost.own_products else 1
     limit = min(max(fits, least), 256, work.cohort)
-    return _quickest(work, hardware, range(1, limit + 1), TILE_STEP_NANOSECONDS / cost.nanoseconds + 0.25)
+    return _quickest(work, hardware, range(1, limit + 1), TILE_STEP_NANOSECONDS / (1 + cost.nanoseconds) + 0.25)
 
 
-def _quickest(work: Work, hardware: Hardware, widths: range, overhead: float) -> int:
+def _quickest(work: Work, hardware: Hardware, widths: Iterable[int], overhead: float) -> int:
     """The width at which the busiest worker has least to do. A tile costs `overhead` runs more than it holds."""
     return min(widths, key=lambda width: -(-_tiles(work, width) // hardware.workers) * (width + overhead))
 

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from gdjax.engine.fleet import Fleet
-from gdjax.engine.identity import identity
+from gdjax.engine.identity import TRACED, identity, versions
 from gdjax.engine.plan import Plan
 from gdjax.engine.team import Team
+from gdjax.engine.voyage import Voyage
 from gdjax.run.history import Spacing
 
 FORMAT = 1
@@ -78,7 +79,12 @@ class Store:
                     f"The checkpoint in {self._folder} is at step {reached:,}, past this call's budget of "
                     f"{fleet.job.budget:,}. Raise the budget, or use another folder."
                 )
+            fresh = _first_losses(fleet) if self._doubted else None
             fleet.restore(saved)
+            if fresh is not None and not np.allclose(
+                np.ravel(fleet.state.tree.first_loss)[: len(fresh)], fresh, 1e-4, 0, True
+            ):
+                raise self._refusal()
         self._saved_clocks = _clocks(fleets)
 
     def _read(self, item: str) -> Any:
@@ -118,7 +124,7 @@ class Store:
         label, draft = self._folder / LABEL, self._folder / f"{LABEL}.draft"
         if self._team.rank == 0 and not self._folder.is_file() and set(self._folder.glob("*")) <= {draft}:
             self._folder.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps({"format": FORMAT, "problem": parts}, indent=1))
+            draft.write_text(json.dumps({"format": FORMAT, "versions": versions(), "problem": parts}, indent=1))
             draft.replace(label)
         self._team.gathered(b"")  # the others wait for the label
         try:
@@ -130,11 +136,16 @@ class Store:
             ) from None
         if version > FORMAT:
             raise ValueError(f"The checkpoint in {self._folder} has format {version}. Upgrade gdjax to read it.")
-        if different := [name for name, digest in parts.items() if known.get(name) != digest]:
-            raise ValueError(
-                f"The checkpoint in {self._folder} is of another problem: it differs in its {', '.join(different)}. "
-                "It was left as it is. Make the same call as before, or use another folder."
-            )
+        self._doubted = [name for name, digest in parts.items() if known.get(name) != digest]
+        # Other versions trace the same function differently, so `restore` then tries it at the start instead.
+        if self._doubted and (found.get("versions") == versions() or not set(self._doubted) <= set(TRACED)):
+            raise self._refusal()
+
+    def _refusal(self) -> ValueError:
+        return ValueError(
+            f"The checkpoint in {self._folder} is of another problem: it differs in its {', '.join(self._doubted)}. "
+            "It was left as it is. Make the same call as before, or use another folder."
+        )
 
     def _open(self) -> Any:
         import orbax.checkpoint as ocp
@@ -154,6 +165,17 @@ class Store:
             "runs": ocp.PyTreeCheckpointHandler(multiprocessing_options=alone),
         }
         return ocp.CheckpointManager(self._folder, options=options, item_handlers=handlers)
+
+
+def _first_losses(fleet: Fleet) -> np.ndarray:
+    """Of the first few runs. Those of streamed data cannot be had so quickly, and match nothing."""
+    if fleet.job.source is not None:
+        return np.array([-np.inf])
+    count = min(fleet.job.runs, fleet.job.cohort, fleet.plans[-1][1].width)
+    voyage = Voyage(fleet, fleet.slabs(np.arange(count))[0], -1).board(fleet.site.lanes[0])
+    voyage.advance(0, lambda: False)
+    assert voyage.run is not None
+    return voyage.slab.unpack(voyage.run.first_loss)[:count]
 
 
 def _clocks(fleets: Sequence[Fleet]) -> list[int]:

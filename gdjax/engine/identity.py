@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,12 @@ from gdjax.pytree import Column, Record, is_key
 from gdjax.run.tracing import Traced
 
 ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+LIBRARIES = ("gdjax", "jax", "jaxlib", "numpy", "optax")
+TRACED = ("loss", "metrics", "start function", "rule's code")  # the digests that change with those libraries
+
+
+def versions() -> dict[str, str]:
+    return {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in LIBRARIES}
 
 
 def identity(jobs: Sequence[Job]) -> dict[str, str]:
@@ -35,8 +42,10 @@ def _parts(job: Job) -> dict[str, Any]:
         "loss": [([*loss.traces.values()][0], loss.reduction) for loss in losses],
         "args": [loss.args for loss in losses],
         "metrics": (problem.metrics, form.signs),
-        "start": (job.origin.arrays, job.origin.draw, job.origin.state),
-        "rule": (problem.rule, repr(rule_fingerprint(drafted(job)[0])) if custom else None),
+        "start": (job.origin.arrays, job.origin.state),
+        "start function": job.origin.draw,
+        "rule": problem.rule,
+        "rule's code": repr(rule_fingerprint(drafted(job)[0])) if custom else None,
         "stop or keep": (problem.stop, form.keep, form.check_every),
         "key or seeds": problem.streams and (problem.streams.key_data, problem.streams.seed),
         "chunk_size": form.chunk,

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import platform
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 
-from gdjax.engine.identity import identity
+from gdjax.engine.identity import LIBRARIES, TRACED, identity, versions
 from gdjax.engine.job import Job
 from gdjax.pytree import Column, PyTree
 from gdjax.solve.call import Call
 from gdjax.solve.functions import Dynamic, most_dynamic
 from gdjax.solve.grid import Cell, cells_of
 from gdjax.solve.prepare import prepare
-
-LIBRARIES = ("gdjax", "jax", "jaxlib", "numpy", "optax")
-UNTRACED = ("axes", "data", "args", "key or seeds")  # the digests that another version of JAX leaves alone
 
 
 def jobs_of(call: Call) -> tuple[list[Cell], list[Job]]:
@@ -109,7 +105,7 @@ class LoadedRecipe(Recipe):
         if then["gdjax"] != now["gdjax"]:
             return {}
         same = all(then[name] == now[name] for name in LIBRARIES)
-        return {name: digest for name, digest in self.digests.items() if same or name in UNTRACED}
+        return {name: digest for name, digest in self.digests.items() if same or name not in TRACED}
 
 
 def at_rows(job: Job, tree: PyTree, rows: Any) -> PyTree:
@@ -122,7 +118,4 @@ def at_rows(job: Job, tree: PyTree, rows: Any) -> PyTree:
 
 
 def _versions() -> dict[str, str]:
-    def version(name: str) -> str:
-        return str(getattr(sys.modules[name], "__version__", "unknown"))
-
-    return {name: version(name) for name in LIBRARIES} | {"python": platform.python_version()}
+    return versions() | {"python": platform.python_version()}

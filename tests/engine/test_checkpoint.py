@@ -96,6 +96,24 @@ def test_foreign_damaged_and_newer_folders(tmp_path):
         solve(tmp_path / "run")
 
 
+def stored_call(**options):
+    rule = gd.Axis("rule", [gd.Adam(gd.Axis("lr", [0.05, 0.1])), gd.LBFGS()])
+    data = np.linspace(0, 1, 12, dtype=np.float32).reshape(4, 3), np.arange(4, dtype=np.float32)
+    return gd.sweep(**{"loss": squares, "start": np.ones(3), "rule": rule, "data": data, "val_data": data} | options)
+
+
+def test_a_checkpoint_from_the_first_release_still_resumes(tmp_path):
+    """Never write this file again: it stands for those that users hold. It is `stored_call(steps=3)`."""
+    shutil.unpack_archive(Path(__file__).with_name("checkpoint-format-1.zip"), tmp_path)
+    with pytest.raises(ValueError, match="another problem: it differs in its loss"):
+        stored_call(loss=lambda w, batch: 2 * squares(w, batch), steps=5, checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="is at step 3"):
+        stored_call(steps=2, checkpoint=tmp_path)
+    resumed, unbroken = stored_call(steps=5, checkpoint=tmp_path), stored_call(steps=5)
+    np.testing.assert_allclose(resumed.params, unbroken.params, rtol=1e-3)
+    np.testing.assert_allclose(resumed.history["val_loss"], unbroken.history["val_loss"], rtol=1e-3, atol=1e-6)
+
+
 def test_a_killed_sweep_resumes_to_the_bits_of_an_unbroken_one(tmp_path):
     folder, output, rng = tmp_path / "runs", tmp_path / "table.npz", np.random.default_rng(0)
     for kill in range(KILLS):

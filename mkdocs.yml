@@ -1,9 +1,8 @@
 site_name: gdjax
 site_description: Gradient descent in JAX, with fast and repeatable sweeps.
 theme:
-  name: material
-  font: false
-markdown_extensions: [tables, pymdownx.superfences]
+  name: readthedocs
+markdown_extensions: [tables, fenced_code]
 validation:
   anchors: warn
 plugins:
@@ -11,7 +10,13 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          options: { show_source: false, heading_level: 3, show_root_toc_entry: false, force_inspection: true }
+          options:
+            show_source: false
+            heading_level: 3
+            show_root_toc_entry: false
+            force_inspection: true
+            inherited_members: true
+            filters: ["!^_", "!^TYPE_CHECKING$"]
 nav:
   - index.md
   - Solving: [rules.md, lbfgs.md, stopping.md, data.md, derivatives.md]

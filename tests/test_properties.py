@@ -255,6 +255,7 @@ def test_continuing_from_a_state_changes_only_rounding(case, pause):
 
 @examples(3)
 @given(st.integers(2, 70), st.integers(1, 80), st.sampled_from(["shuffle", "ordered"]), st.booleans(), st.booleans())
+@pytest.mark.filterwarnings("ignore:Nothing is random")
 def test_each_row_is_used_once_an_epoch(rows, batch_size, sampling, many, streamed):
     """Under a rate of 1, each parameter counts the visits to its row."""
     data = gd.Stream(np.arange(rows), block_bytes=64) if streamed else np.arange(rows)

@@ -65,7 +65,7 @@ def alone() -> dict[str, float]:
         "one_device": seconds["long"],
         "step": (seconds["long"] - seconds["one step"]) / (MANY * (STEPS - 1)),
         "table": seconds["one step"] / MANY,
-        "round": (seconds["rounds"] - seconds["one round"]) / rungs,
+        "round": (seconds["rounds"] - seconds["one round"]) / (rungs + 1),  # one rung only measures
     }
 
 

@@ -93,11 +93,11 @@ class Blueprint:
         problem, form = self.problem, self.problem.form
         rows = 1 if self.data is None else form.sampler.batch_size if form.sampler else rows_of(self.data)
         at_once = min(rows, form.chunk or rows)
-        jaxpr = problem.loss.traces[batch_name(self.data, at_once)].code.jaxpr
+        code = problem.loss.traces[batch_name(self.data, at_once)].code
         first, count = len(jax.tree.leaves((self.run.x, self.run.riders))), len(jax.tree.leaves(self.data))
-        shared = [not first <= index < first + count for index in range(len(jaxpr.invars))]
+        shared = code.flags(code.arguments[:first] + code.arguments[first + count :])
         times = GRADIENT_PASSES * -(-rows // at_once)
-        return Cost().add(jaxpr, shared, times), Cost().add(jaxpr, [True] * len(shared), times)
+        return Cost().add(code.jaxpr, shared, times), Cost().add(code.jaxpr, code.flags(code.arguments), times)
 
 
 def drafted(job: Job) -> tuple[Blueprint, list[Any]]:

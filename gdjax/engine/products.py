@@ -27,11 +27,8 @@ def _rewritten(traced: Traced) -> Traced:
     jaxpr = traced.code.jaxpr
     if not any(_is_matrix_product(eqn) or _is_small_convolution(eqn) for eqn in equations(jaxpr)):
         return traced
-    avals = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]
-    closed = jax.make_jaxpr(lambda *inputs: _evaluate(jaxpr, inputs))(*avals)
-    count, inner = len(jaxpr.constvars), closed.jaxpr
-    inner = inner.replace(constvars=[*inner.constvars, *inner.invars[:count]], invars=inner.invars[count:])
-    return traced.replace(code=Code(inner, traced.code.out_tree), consts=[*closed.consts, *traced.consts])
+    closed = jax.make_jaxpr(lambda *inputs: _evaluate(jaxpr, inputs))(*(var.aval for var in jaxpr.invars))
+    return traced.replace(code=Code(closed.jaxpr, traced.code.out_tree), consts=[*closed.consts, *traced.consts])
 
 
 def _evaluate(jaxpr: Any, inputs: Any) -> list[Any]:

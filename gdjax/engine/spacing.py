@@ -23,6 +23,9 @@ def spacing_of(job: Job, blueprint: Blueprint, width: int) -> Spacing:
     if job.runs * spacing.count(job.budget) * point > UNNOTICED_NANOSECONDS:
         stride = min(point / (TIME_SHARE * step), job.budget / FEWEST_POINTS)
         spacing = Spacing(1 << max(0, int(stride).bit_length() - 1), DENSITY)
+    if (form := job.problem.form).noisy and 1 < form.check_every <= job.budget // 4:
+        # Points fall on checks, so that none is better than the one that `keep` or `Plateau` calls the best.
+        spacing = Spacing(form.check_every * max(1, spacing.stride // (4 * form.check_every)), DENSITY)
     while spacing.density and spacing.density > 1 and job.runs * spacing.count(job.budget) > ENTRIES:
         spacing = Spacing(spacing.stride, spacing.density // 2)
     return spacing

@@ -20,6 +20,7 @@ class Outcome(NamedTuple):
     x: PyTree
     status: Any
     values: dict[str, Any]  # "loss", and where there are any "grad_norm", "aux", "val_loss" and the metrics
+    kept_step: Any = None
 
 
 def needs_final_pass(problem: Problem) -> bool:
@@ -35,12 +36,12 @@ def conclude(problem: Problem, run: Run) -> Outcome:
         return Outcome(run.point, run.status, {"loss": run.loss, "grad_norm": run.sizes["grad_norm"]})
     if form.check_every > 1 and not problem.reviews_by_pass:
         run = review(problem, run, last_review_due(problem, run))
-    names, (x, status) = reported_names(problem), reported_point(problem, run)
+    names, (x, status, kept_step) = reported_names(problem), reported_point(problem, run)
     values = observe(problem, run, names) if run.best is None else measure(problem, x, run.riders, names)
     if form.noisy:
         finite = jnp.isfinite(values["loss"]) & jnp.isfinite(tree_max(jax.tree.map(abs, run.x)))
         status = jnp.where(finite | (status == Status.DIVERGED), status, Status.NONFINITE).astype(jnp.int32)
-    return Outcome(x, status, {name: values[name] for name in names})
+    return Outcome(x, status, {name: values[name] for name in names}, kept_step)
 
 
 def last_review_due(problem: Problem, run: Run) -> Array:
@@ -65,11 +66,11 @@ def looks_diverged(status: Any, loss: Any, first_loss: Any) -> Any:
     return ((status == RUNNING) | (status == Status.STALLED)) & blown_up(loss, first_loss)
 
 
-def reported_point(problem: Problem, run: Run) -> tuple[PyTree, Array]:
-    """The last point or the best, and the status that it has earned."""
+def reported_point(problem: Problem, run: Run) -> tuple[PyTree, Array, Array | None]:
+    """The last point or the best, the status that it has earned, and the step of the best."""
     last = solution(problem, run)
     if run.best is None:
-        return last, run.status
+        return last, run.status, None
     earlier = (run.best.step != run.steps) & (run.best.cost < jnp.inf)
     converged = run.status == Status.CONVERGED
     if problem.form.keep == "loss" and problem.knows_loss:
@@ -78,4 +79,4 @@ def reported_point(problem: Problem, run: Run) -> tuple[PyTree, Array]:
     # A test passed at the last point, which says nothing of an earlier one.
     passed = converged | ((run.status == Status.TARGET_REACHED) & (problem.form.keep != "loss"))
     status = jnp.where(earlier & passed, Status.STALLED, run.status).astype(jnp.int32)
-    return tree_where(earlier, run.best.x, last), status
+    return tree_where(earlier, run.best.x, last), status, jnp.where(earlier, run.best.step, run.steps)

@@ -29,4 +29,5 @@ def assemble(problem: Problem, run: Run, outcome: Outcome, history: dict[str, Py
         metrics=values,
         state=State(problem.offset + run.steps, unpacked(run.memory), skeleton.residual(outcome.x)),
         history=unpacked(history),
+        kept_step=outcome.kept_step,
     )

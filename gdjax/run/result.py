@@ -27,8 +27,14 @@ MEANINGS = {
 class Remarks:
     """What is printed with a result. All remarks are equal, so that they never tell two pytrees apart."""
 
-    def __init__(self, coords: dict[str, Any] | None = None, limits: dict[str, str] | None = None, note: str = ""):
-        self.coords, self.limits, self.note = coords or {}, limits or {}, note
+    def __init__(
+        self,
+        coords: dict[str, Any] | None = None,
+        limits: dict[str, str] | None = None,  # by the name of the value, or of the status, that they explain
+        note: str = "",
+        index: int | None = None,
+    ) -> None:
+        self.coords, self.limits, self.note, self.index = coords or {}, limits or {}, note, index
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Remarks)
@@ -50,6 +56,7 @@ class Result(Record):
     metrics: dict[str, Any]
     state: State  # after the last step; pass it as `state=` to continue
     history: dict[str, PyTree]
+    kept_step: Any = None  # the step that `params` is from, unless `keep` is "last"
     remarks: Remarks = static(Remarks())
 
     @property
@@ -57,14 +64,20 @@ class Result(Record):
         """Where in its sweep this run stood."""
         return self.remarks.coords
 
+    @property
+    def index(self) -> int | None:
+        """This run's place in the table that it was taken from."""
+        return self.remarks.index
+
     def __repr__(self) -> str:
         if isinstance(self.loss, jax.core.Tracer) or not hasattr(self.loss, "shape") or self.loss.shape:
             return f"Result(loss={self.loss}, status={self.status}, steps={self.steps})"
         status, limits = Status(int(self.status)), self.remarks.limits
         values = {"loss": self.loss, "grad_norm": self.grad_norm, "val_loss": self.val_loss, **self.metrics}
         shown = {name: v for name, v in values.items() if v is not None and (name != "grad_norm" or not np.isnan(v))}
-        width = max(map(len, shown))
-        lines = [f"{status.name} after {int(self.steps):,} step{'s' * (int(self.steps) != 1)}: {MEANINGS[status]}"]
+        width, meaning = max(map(len, shown)), limits.get(status.name, MEANINGS[status])
+        lines = [f"{status.name} after {int(self.steps):,} step{'s' * (int(self.steps) != 1)}: {meaning}"]
+        lines += [] if self.kept_step is None else [f"kept step {int(self.kept_step):,}"]
         lines += [format_coords(self.coords)] * bool(self.coords)
         lines += [f"{name:{width}}  {float(v):.6g}  {limits.get(name, '')}".rstrip() for name, v in shown.items()]
         return "\n  ".join(lines + [self.remarks.note] * bool(self.remarks.note))

@@ -7,7 +7,7 @@ for every new lambda.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -25,8 +25,16 @@ class Code:
 
     def __init__(self, jaxpr: Any, out_tree: Any, derivative: Hashable = None) -> None:
         self.fingerprint = (fingerprint(jaxpr), out_tree, derivative)
-        self.jaxpr, self.out_tree = jaxpr.replace(constvars=jaxpr.constvars), out_tree  # drops attached arrays
+        self.arguments, self.out_tree = list(jaxpr.invars), out_tree
+        # Captured arrays become the first inputs, so that none stays attached.
+        inputs, info = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info._replace(arg_names=None)
+        self.jaxpr = jaxpr.replace(constvars=[], invars=inputs, debug_info=info)
         self._hash = hash(self.fingerprint)
+
+    def flags(self, arguments: Iterable[Any]) -> list[bool]:
+        """For each input of the jaxpr, whether it is one of these."""
+        chosen = set(arguments)
+        return [var in chosen for var in self.jaxpr.invars]
 
     def __hash__(self) -> int:
         return self._hash
@@ -46,7 +54,7 @@ class Traced(Record):
     gradient: Traced | None = None  # the value and gradient, when differentiating `code` would not give them
 
     def __call__(self, *args: PyTree) -> PyTree:
-        outputs = jax.core.eval_jaxpr(self.code.jaxpr, self.consts, *jax.tree.leaves(args))
+        outputs = jax.core.eval_jaxpr(self.code.jaxpr, (), *self.consts, *jax.tree.leaves(args))
         return self.code.out_tree.unflatten(outputs)
 
     @property

@@ -12,6 +12,7 @@ import numpy as np
 
 from gdjax.engine.blueprint import cached
 from gdjax.engine.kernel import throwaway_options
+from gdjax.engine.primitives import spread
 from gdjax.engine.site import undebugged
 from gdjax.pytree import PyTree, is_key, one_run
 from gdjax.run.problem import KEY_KIND
@@ -39,7 +40,7 @@ def adds_up(
     if not math.isfinite(joined):
         return True  # nothing can be told, and the run itself will report the NaN
     said = f"({first:.4g} on a batch, {doubled:.4g} on that batch doubled), but reduction is {reduction!r}"
-    noisy = signature.key is not None
+    noisy = signature.key is not None and spread(traced.code.jaxpr, traced.code.flags(traced.code.arguments[-1:]))[0]
     if reduction == "mean" and abs(doubled - 2 * first) < (0.3 if noisy else 0.1) * abs(first):
         raise ValueError(f"The loss grows with the number of rows {said}. Pass reduction='sum', or take a mean.")
     if reduction == "sum" and abs(doubled - first) < 0.1 * abs(first):
@@ -82,7 +83,8 @@ def _trial(function: Callable[..., Any], traced: Traced, signature: Signature, s
 
     with jax.core.eval_context(), undebugged():
         given = jax.tree.map(known, (*one_run(start), one_run(signature.args.arrays)))
-        program = cached(("trial", traced.code), lambda: _compiled(trial, (*given, batch_like(data, 2 * PIECE))))
+        arguments = *given, batch_like(data, 2 * PIECE)
+        program = cached(("trial", traced.code, jax.tree.structure(arguments)), lambda: _compiled(trial, arguments))
         if program is None:
             return Trial(*[math.nan] * 5)
         values = np.asarray(program(*given, jax.tree.map(pieces, one_run(data))))

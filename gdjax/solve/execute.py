@@ -16,9 +16,10 @@ from gdjax.engine.job import Job
 from gdjax.engine.scheduler import Rung, Scheduler
 from gdjax.engine.site import undebugged
 from gdjax.engine.team import Team
+from gdjax.run.metrics import ranking_metric
 from gdjax.run.result import Remarks, Result
 from gdjax.run.status import Status
-from gdjax.run.stopping import GradNorm, LossBelow
+from gdjax.run.stopping import GradNorm, LossBelow, Plateau
 from gdjax.solve.call import Execution
 
 T = TypeVar("T")
@@ -61,6 +62,9 @@ def _remarks(job: Job, result: Result) -> Remarks:
             limits["grad_norm"] = f"(tolerance {criterion.tol:g})"
         if isinstance(criterion, LossBelow) and isinstance(criterion.value, float):
             limits["loss"] = f"(target {criterion.value:g})"
+        if isinstance(criterion, Plateau) and problem.form.noisy and len(problem.stop) == 1:
+            metric = criterion.metric or ranking_metric(None, dict(problem.form.signs))
+            limits[Status.STALLED.name] = f"{metric} had stopped improving"
     if np.any(result.status == Status.NONFINITE):
         source = job.source
         note = source.first_nonfinite(job.pass_order) if source else first_nonfinite(problem.data, "data")

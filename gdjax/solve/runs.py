@@ -57,19 +57,23 @@ class Runs(Table):
             return find_minima(self, tol, invariant, again)
 
     def rerun(
-        self, index: int, *, record_every: int | None = None, record_params: bool = False, **again: Any
+        self, index: int | Result, *, record_every: int | None = None, record_params: bool = False, **again: Any
     ) -> Result:
-        """Run `index` again, with the same bits, and if asked with a finer history or the parameters' path.
+        """A run again, by its index or its result, with the same bits; if asked, with a finer history or its path.
 
         A loaded table is given its functions and data `again`, under their names in `sweep`.
         """
+        if isinstance(index, Result):
+            if index.index is None or index.index >= len(self) or self.coords.at(index.index) != index.coords:
+                raise ValueError("That result was not taken from this table. Call rerun on the table that gave it.")
+            index = index.index
         original, (part, row) = self[index], self._locate(index)
         group = self._parts[part]
         with jax.enable_x64(self._recipe.x64):
             job = self._recipe.jobs(again)[part].only(group.in_job(row))
             layout = group.layout._replace(limits=group.layout.limits[row : row + 1])
             columns = replay(job, layout, 0, record_every, record_params)
-        result = one_result(columns, 0, original.coords)
+        result = one_result(columns, 0, original.coords, original.index)
         if np.asarray(result.loss).tobytes() != np.asarray(original.loss).tobytes() or result.steps != original.steps:
             changes = "".join(f"; {change}" for change in self._recipe.changes(layout.plans[0][1].backend))
             raise RuntimeError(

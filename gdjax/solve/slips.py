@@ -1,4 +1,4 @@
-"""Warns of two slips in a loss that would give a wrong answer with no other sign."""
+"""Warns of slips in a loss that would give a wrong answer with no other sign."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from gdjax.engine.primitives import ELEMENTWISE, called_jaxpr, flags_of
+from gdjax.engine.primitives import ELEMENTWISE, called_jaxpr, flags_of, spread
+from gdjax.rules.skeleton import Rides, Skeleton
 from gdjax.run.tracing import Code, Traced
 
 FLAT = ("stop_gradient", "sign", "floor", "ceil", "round")
@@ -27,11 +28,22 @@ def warn_if_flat(traced: Traced, parameters: int) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _has_slope(code: Code, parameters: int) -> bool:
-    reached = set(code.jaxpr.invars[:parameters])
+    reached = set(code.arguments[:parameters])
     for eqn in code.jaxpr.eqns:
         if eqn.primitive.name not in FLAT and any(flags_of(eqn.invars, reached)):
             reached.update(var for var in eqn.outvars if jnp.issubdtype(getattr(var.aval, "dtype", int), jnp.inexact))
     return flags_of(code.jaxpr.outvars, reached)[0] or any(eqn.effects for eqn in code.jaxpr.eqns)
+
+
+def warn_of_stored_keys(traced: Traced, skeleton: Skeleton, parameters: int) -> None:
+    riders = [role for role in skeleton.roles if isinstance(role, Rides)]
+    keys = [var for var, role in zip(traced.code.arguments[parameters:], riders) if role.key_impl]
+    if keys and spread(traced.code.jaxpr, traced.code.flags(keys))[0]:
+        warnings.warn(
+            "The loss draws from a key that is stored in the parameters, which never changes, so every step and every "
+            "reported loss has the same noise. For dropout, use has_key=True and pass that key to the model.",
+            stacklevel=2,
+        )
 
 
 def warn_of_broadcast(traces: Mapping[str, Traced], parameters: int) -> None:
@@ -49,7 +61,7 @@ def warn_of_broadcast(traces: Mapping[str, Traced], parameters: int) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _accidental_square(code: Code, parameters: int) -> int:
-    marks = {var: {"model"} for var in code.jaxpr.invars[:parameters]}
+    marks = {var: {"model"} for var in code.arguments[:parameters]}
     return _scan_for_square(code.jaxpr, marks)
 
 

@@ -23,7 +23,7 @@ from gdjax.solve import settings
 from gdjax.solve.additivity import adds_up
 from gdjax.solve.call import Call
 from gdjax.solve.functions import Args, Dynamic, Signature, batch_like, scalar_loss, trace_loss
-from gdjax.solve.slips import warn_if_flat, warn_of_broadcast
+from gdjax.solve.slips import warn_if_flat, warn_of_broadcast, warn_of_stored_keys
 
 PASS_ROWS, PASS_ENTRIES = 2048, 2**19  # in one chunk of a minibatch run's pass over all its data
 WHOLE_PASS_BYTES = 2**32  # of intermediate values, up to which a loss that cannot be split is given all its rows
@@ -67,8 +67,14 @@ def split_loss(call: Call, rows: Rows, signature: Signature, start: PyTree, dyna
     traces = trace_loss(function, signature, _batches(rows.data, rows.step_sizes, chunk))
     first = next(iter(traces.values()))
     warn_if_flat(first, len(jax.tree.leaves(signature.x)))
+    warn_of_stored_keys(first, signature.skeleton, len(jax.tree.leaves(signature.x)))
+    reporting, tried = signature, first
+    if call.eval_args:
+        reporting = dataclasses.replace(signature, args=Args({**(call.args or {}), **call.eval_args}, dynamic))
     splits = sampler is not None or (chunk is not None and chunk < max(rows.length or 0, rows.val_length or 0))
-    additive = not splits or adds_up(function, first, signature, start, rows.data, reduction)
+    if splits and call.eval_args:  # which may switch off the noise that would blind the trial
+        tried = reporting.trace(function, _batches(rows.data, rows.step_sizes, chunk)[0])
+    additive = not splits or adds_up(function, tried, reporting, start, rows.data, reduction)
     if not additive and not isinstance(rows.source, Batches):
         _check_unsplit(function, signature, rows, chunk, reduction)
     # aux may not be a mean or a sum either, so it is not split unasked.
@@ -90,7 +96,6 @@ def split_loss(call: Call, rows: Rows, signature: Signature, start: PyTree, dyna
 
     if not call.eval_args:
         return Split(loss_of(signature, passed + validated, traces), None, signature, chunk, pass_chunk, val_chunk)
-    reporting = dataclasses.replace(signature, args=Args({**(call.args or {}), **call.eval_args}, dynamic))
     losses = loss_of(signature, passed, traces), loss_of(reporting, passed + validated, {})
     return Split(*losses, reporting, chunk, pass_chunk, val_chunk)
 
@@ -113,7 +118,7 @@ def _aux_rules(function: Any, signature: Signature, rows: Rows, size: int, reduc
     """How each leaf of aux is put together from chunks."""
     traced, larger = (signature.trace(function, batch_like(rows.data, count)) for count in (size, size + 1))
     jaxpr, first = traced.code.jaxpr, len(jax.tree.leaves((signature.x, signature.riders)))
-    from_rows = [first <= index < first + len(jax.tree.leaves(rows.data)) for index in range(len(jaxpr.invars))]
+    from_rows = traced.code.flags(traced.code.arguments[first:][: len(jax.tree.leaves(rows.data))])
     rules = []
     for (path, like), other, varies in zip(
         jax.tree.leaves_with_path(traced.shapes[1]), jax.tree.leaves(larger.shapes[1]), spread(jaxpr, from_rows)[1:]

@@ -111,7 +111,11 @@ def sweep(
 def _is_random(job: Job) -> bool:
     form, draw = job.problem.form, job.origin.draw
     shuffles = form.sampler is not None and form.sampler.sampling != "ordered"
-    return form.has_key or shuffles or (draw is not None and any(spread(draw.code.jaxpr, [True])))
+    return (
+        form.has_key
+        or shuffles
+        or (draw is not None and any(spread(draw.code.jaxpr, draw.code.flags(draw.code.arguments))))
+    )
 
 
 def _seed_axis(seeds: Any) -> Any:

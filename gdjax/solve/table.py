@@ -59,7 +59,7 @@ class Table:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"There is no run {index}: the table has {counted(len(self), 'run')}.")
         part, row = self._locate(index)
-        return one_result(self._parts[part].result, row, self.coords.at(index))
+        return one_result(self._parts[part].result, row, self.coords.at(index), int(index) % len(self))
 
     @functools.cached_property
     def loss(self) -> np.ndarray:
@@ -251,12 +251,12 @@ def _on_device(leaf: Any) -> Any:
     return jax.numpy.array(leaf) if fits else leaf
 
 
-def one_result(columns: Result, row: int, coords: dict[str, Any]) -> Result:
+def one_result(columns: Result, row: int, coords: dict[str, Any], index: int | None = None) -> Result:
     result = rows_at(columns, row)
     status, remarks = Status(int(result.status)), columns.remarks
     return result.replace(
         params=jax.tree.map(_on_device, result.params),
         status=status,
         steps=int(result.steps),
-        remarks=Remarks(coords, remarks.limits, remarks.note if _spoilt(status, result.val_loss) else ""),
+        remarks=Remarks(coords, remarks.limits, remarks.note if _spoilt(status, result.val_loss) else "", index),
     )

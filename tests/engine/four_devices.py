@@ -20,7 +20,7 @@ def test_a_sweep_uses_every_device_and_agrees_with_one(monkeypatch):
     def sweep(**options):
         rule = gd.GradientDescent(gd.Axis("lr", np.linspace(1e-4, 1e-3, 7)))
         data = {"data": regression(), "batch_size": 7, "steps": 20_000}
-        return gd.sweep(squares, np.zeros(3), rule, seeds=3, key=key(), **data, **options).params
+        return gd.sweep(squares, np.zeros(3), rule, seeds=3, key=key(), width=2, **data, **options).params
 
     one = sweep(devices=jax.devices()[1])
     assert used == {jax.devices()[1]}

@@ -127,6 +127,17 @@ def test_a_loss_with_no_slope_is_warned_of():
         assert gd.minimize(lambda x: jnp.mean((x > 0).astype(float)), jnp.ones(3)).grad_norm == 0
 
 
+def test_a_key_in_the_parameters_is_warned_of():
+    with pytest.warns(UserWarning, match="same noise"):
+        gd.minimize(lambda p: quadratic(p["w"] - jax.random.normal(p["key"])), {"w": 0.0, "key": key()})
+
+
+def test_a_renamed_parameter_is_a_new_problem():
+    options = {"data": regression(), "batch_size": 10, "steps": 3, "key": key()}
+    found = [gd.minimize(lambda p, b, k=k: squares(p[k], b), {k: np.zeros(3)}, GD(0.1), **options) for k in "ab"]
+    np.testing.assert_array_equal(found[0].params["a"], found[1].params["b"])
+
+
 def test_seeds_need_something_random():
     with pytest.warns(UserWarning, match="Nothing is random"):
         gd.sweep(quadratic, lambda key: np.random.default_rng().normal(size=2), seeds=9, key=key())

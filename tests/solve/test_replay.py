@@ -34,6 +34,13 @@ def test_restarts_in_a_part_filled_tile():
         assert_same_bits(runs.rerun(index), run)
 
 
+def test_a_result_can_stand_for_its_index():
+    runs = gd.sweep(quadratic, 1.0, gd.GradientDescent(gd.Axis("lr", [0.1, 0.5, 0.2])), steps=2)
+    assert runs.best().index == 1 and runs.rerun(runs.best()).params == 0.25
+    with pytest.raises(ValueError, match="not taken from this table"):
+        runs.rerun(runs[1:].best())
+
+
 def test_a_rerun_solves_the_problem_as_it_was():
     now = {"target": 1.0}
     runs = gd.sweep(lambda x: quadratic(x - now["target"]), 0.0, gd.GradientDescent(gd.Axis("lr", [0.5, 1])), steps=1)

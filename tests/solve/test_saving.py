@@ -116,7 +116,7 @@ def test_a_rerun_that_ends_elsewhere_raises_and_names_the_versions(runs, path):
     runs.save(path)
     rewritten(path, lambda manifest: manifest["provenance"]["versions"].update(jax="0.1"))
     with pytest.raises(RuntimeError, match=f"jax was 0.1 and is {jax.__version__}"):
-        gd.load(path).rerun(0, **AGAIN | {"start": {**runs[0].params, "b": 5}})
+        gd.load(path).rerun(0, **AGAIN | {"loss": lambda p, batch, scale: loss(p, batch, 2 * scale)})
 
 
 def test_float64_restarts_keep_their_digits_and_their_minima(path):

@@ -145,11 +145,10 @@ def test_a_look_ahead_is_not_the_answer():
 def test_early_stopping_keeps_the_best_validation_point():
     x, y = regression(40, 30)
     options = {"data": (x[:25], y[:25]), "val_data": (x[25:], y[25:] / 2), "batch_size": 5, "key": key()}
-    result = gd.minimize(
-        squares, np.zeros(30), gd.Adam(0.1), epochs=500, record_every=5, stop=gd.Plateau(3), keep="best", **options
-    )
+    result = gd.minimize(squares, np.zeros(30), gd.Adam(0.1), epochs=500, stop=gd.Plateau(3), keep="best", **options)
     assert result.status == Status.STALLED and np.isnan(result.grad_norm)
-    assert result.steps == result.history["step"][np.nanargmin(result.history["val_loss"])] + 15
+    assert result.steps - 15 == result.kept_step == result.history["step"][np.nanargmin(result.history["val_loss"])]
+    assert "val_loss had stopped improving" in str(result) and f"kept step {result.kept_step}" in str(result)
     np.testing.assert_allclose(result.val_loss, np.nanmin(result.history["val_loss"]), rtol=1e-5)
 
 
@@ -163,7 +162,7 @@ def test_a_noisy_run_converges_only_by_the_full_gradient():
 
 
 def test_an_easy_first_batch_is_not_divergence(solve):
-    targets = np.append(np.zeros(99, np.float32), 1e3)
+    targets = np.float32([0] * 99 + [1e3])
     options = {"data": targets, "batch_size": 1, "sampling": "ordered", "steps": 10}
     result = solve(lambda x, y: jnp.mean((x - y) ** 2), 0.0, gd.GradientDescent(0.01), **options)
     assert result.status == Status.MAX_STEPS

@@ -62,19 +62,21 @@ def split_loss(call: Call, rows: Rows, signature: Signature, start: PyTree, dyna
         settings.one_of("reduction", call.reduction, ("mean", "sum")),
     )
     chunk, sampler = settings.optional_count(call, "chunk_size"), rows.sampler
-    if chunk is not None and chunk < rows.step_sizes[0]:
+    splits_steps = chunk is not None and chunk < rows.step_sizes[0]
+    if chunk is not None and splits_steps:
         chunk = _cached_chunk(rows.data, chunk, signature.x)
     traces = trace_loss(function, signature, _batches(rows.data, rows.step_sizes, chunk))
     first = next(iter(traces.values()))
     warn_if_flat(first, len(jax.tree.leaves(signature.x)))
     warn_of_stored_keys(first, signature.skeleton, len(jax.tree.leaves(signature.x)))
-    reporting, tried = signature, first
+    reporting = signature
     if call.eval_args:
         reporting = dataclasses.replace(signature, args=Args({**(call.args or {}), **call.eval_args}, dynamic))
     splits = sampler is not None or (chunk is not None and chunk < max(rows.length or 0, rows.val_length or 0))
-    if splits and call.eval_args:  # which may switch off the noise that would blind the trial
-        tried = reporting.trace(function, _batches(rows.data, rows.step_sizes, chunk)[0])
-    additive = not splits or adds_up(function, tried, reporting, start, rows.data, reduction)
+    tried = first, signature
+    if splits and not splits_steps and call.eval_args:  # only reports are split, and they may be free of noise
+        tried = reporting.trace(function, _batches(rows.data, rows.step_sizes, chunk)[0]), reporting
+    additive = not splits or adds_up(function, *tried, start, rows.data, reduction)
     if not additive and not isinstance(rows.source, Batches):
         _check_unsplit(function, signature, rows, chunk, reduction)
     # aux may not be a mean or a sum either, so it is not split unasked.

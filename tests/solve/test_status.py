@@ -147,7 +147,9 @@ def test_early_stopping_keeps_the_best_validation_point():
     options = {"data": (x[:25], y[:25]), "val_data": (x[25:], y[25:] / 2), "batch_size": 5, "key": key()}
     result = gd.minimize(squares, np.zeros(30), gd.Adam(0.1), epochs=500, stop=gd.Plateau(3), keep="best", **options)
     assert result.status == Status.STALLED and np.isnan(result.grad_norm)
-    assert result.steps - 15 == result.kept_step == result.history["step"][np.nanargmin(result.history["val_loss"])]
+    assert (
+        result.steps - 15 == int(result.kept_step) == result.history["step"][np.nanargmin(result.history["val_loss"])]
+    )
     assert "val_loss had stopped improving" in str(result) and f"kept step {result.kept_step}" in str(result)
     np.testing.assert_allclose(result.val_loss, np.nanmin(result.history["val_loss"]), rtol=1e-5)
 

@@ -74,14 +74,15 @@ class Fleet:
                 overlap = tuple(slice(min(sizes)) for sizes in zip(array.shape, saved[name].shape))
                 array[overlap] = saved[name][overlap]
 
-    def compile(self) -> list[Future[Any]]:
+    def compile(self, copies: dict[Any, Any]) -> list[Future[Any]]:
+        """Starts compiling, and puts shared arrays on the devices. Fleets that share `copies` share those too."""
         devices = dict.fromkeys(self.site.lanes[: 1 if self.solo else None])
         futures = [self.programs.compile(stage, device) for stage in self.stages.all for device in devices]
         if self.stages.conclude and self.outcomes is None:
             self.outcomes = (Solo if self.solo else Table)(self.programs.shapes(self.stages.conclude), self.job.runs)
         for device in devices:
             if device not in self._resident:
-                self._resident[device] = [_placed(leaf, device) for leaf in self._leaves]
+                self._resident[device] = [_placed(leaf, device, copies) for leaf in self._leaves]
         return futures
 
     @property
@@ -140,8 +141,10 @@ class Fleet:
         return {n: jax.eval_shape(form.skeleton.narrow, run.x) if n == "params" else run.loss for n in form.recorded}
 
 
-def _placed(leaf: Any, device: Any) -> Any:
+def _placed(leaf: Any, device: Any, copies: dict[Any, Any]) -> Any:
     if isinstance(leaf, Column) or device is None:
         return leaf
     there = leaf.devices() == {device} if isinstance(leaf, jax.Array) else leaf.nbytes <= RESIDENT_BYTES
-    return leaf if there else jax.device_put(leaf, device)
+    if not there and (id(leaf), device) not in copies:
+        copies[id(leaf), device] = jax.device_put(leaf, device)
+    return leaf if there else copies[id(leaf), device]

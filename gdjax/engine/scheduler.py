@@ -42,6 +42,7 @@ class Scheduler:
         self._progress = Progress(fleets, progress if team.rank == 0 else False)
         self._store: Store | None = None
         self._rungs_passed = 0
+        self._copies: dict[Any, Any] = {}
 
     def run(self, rungs: Sequence[Rung] = (), store: Store | None = None) -> None:
         """Takes every run to its end, or as far as time and Ctrl-C allow, and measures it there."""
@@ -81,7 +82,7 @@ class Scheduler:
     def _compile(self) -> None:
         futures = []
         for fleet in self.fleets:
-            futures += fleet.compile()
+            futures += fleet.compile(self._copies)
             self._progress.update()
         for future in futures:
             while not future.done() and not wait([future], timeout=0.1).done:

@@ -16,7 +16,7 @@ from gdjax.solve.axis import Axis
 from gdjax.solve.call import Call
 from gdjax.solve.functions import Dynamic
 from gdjax.solve.occurrences import Occurrence, Role, first_in, first_in_call, is_penalty, plain_leaves
-from gdjax.solve.sources import with_sources
+from gdjax.solve.sources import clean_data, with_sources
 
 MAX_RUNS, MAX_CELLS = 100_000_000, 10_000
 
@@ -30,6 +30,13 @@ class Cell(NamedTuple):
 
 def cells_of(call: Call, dynamic: Dynamic) -> list[Cell]:
     call, cells, runs = with_sources(call), [], 0
+    if (
+        call.data is not None
+        and not isinstance(call.data, Source)
+        and not first_in((call.data, call.val_data), Role.DATA)
+    ):
+        data, val_data, _ = clean_data(call)  # once, so that the cells share one copy
+        call = call._replace(data=data, val_data=val_data)
     for cell in _expanded(Cell(call, {}, {}, frozenset()), dynamic):
         cells.append(cell)
         if (runs := runs + math.prod(map(len, cell.choices.values()))) > MAX_RUNS:

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.data.arrays import as_arrays, count_rows, is_listed_array
 from gdjax.data.batches import Batches
 from gdjax.data.source import Source
 from gdjax.engine.blueprint import has_user_code
@@ -25,6 +24,7 @@ from gdjax.run.tracing import shapes_of
 from gdjax.solve import functions, settings
 from gdjax.solve.call import Call
 from gdjax.solve.functions import Args, Dynamic, Signature
+from gdjax.solve.sources import clean_data
 from gdjax.solve.splitting import Rows, split_loss
 
 
@@ -33,7 +33,7 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job
         raise TypeError(f"The first argument must be the loss, a function, but is {call.loss!r:.80}.")
     source = call.data if isinstance(call.data, Source) else None
     call = call if source is None else _as_streamed(call, source)
-    data, val_data, rows = _data_of(call)
+    data, val_data, rows = clean_data(call)
     rows = rows if source is None else source.rows
     sampler = settings.sampler_of(call, rows)
     noisy = sampler is not None or bool(call.has_key)
@@ -89,30 +89,6 @@ def _as_streamed(call: Call, source: Source) -> Call:
     if call.batch_size is None and call.chunk_size is None:
         raise ValueError("A full batch is never split unasked, so streamed data needs batch_size or chunk_size.")
     return call._replace(data=source.sample)
-
-
-def _data_of(call: Call) -> tuple[PyTree, PyTree, int | None]:
-    if call.data is None:
-        return None, None, None
-    data = as_arrays(call.data, "data")
-    rows = count_rows(data, "data")
-    if call.val_data is None:
-        return data, None, rows
-    val_data = as_arrays(call.val_data, "val_data")
-    count_rows(val_data, "val_data")
-    if isinstance(data, tuple | list) and isinstance(val_data, tuple | list) and len(data) == len(val_data):
-        val_data = jax.tree.structure(data, lambda node: node is not data).unflatten(val_data)
-    if (found := jax.tree.structure(val_data)) != (wanted := jax.tree.structure(data)):
-        raise ValueError(f"val_data must be arranged like data, {wanted}, but is {found}.")
-    tables = [
-        [list(t.columns) for t in jax.tree.leaves(given, is_listed_array) if hasattr(t, "columns")]
-        for given in (call.data, call.val_data)
-    ]
-    if len(tables[0]) == len(tables[1]) and tables[0] != tables[1]:
-        raise ValueError(
-            f"val_data needs data's columns in the same order, {tables[0]!r:.200}, but has {tables[1]!r:.200}."
-        )
-    return data, val_data, rows
 
 
 def _origin_of(call: Call, streams: Streams | None, rule: Rule, dynamic: Dynamic) -> tuple[Origin, Signature]:

@@ -1,4 +1,4 @@
-"""Decides whether a call's data is streamed."""
+"""Takes in a call's data: as a source to stream, or as clean arrays."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.data.arrays import as_arrays, is_listed_array
+from gdjax.data.arrays import as_arrays, count_rows, is_listed_array
 from gdjax.data.batches import Batches
 from gdjax.data.source import Source
 from gdjax.data.stream import Stream
@@ -38,6 +38,31 @@ def with_sources(call: Call) -> Call:
     if _yields_batches(val_data):
         val_data = jax.tree.map(lambda *rows: np.concatenate(rows), *(as_arrays(b, "val_data") for b in val_data))
     return call._replace(data=data, val_data=val_data)
+
+
+def clean_data(call: Call) -> tuple[PyTree, PyTree, int | None]:
+    """`data` and `val_data` as arrays that match, and the number of rows in `data`."""
+    if call.data is None:
+        return None, None, None
+    data = as_arrays(call.data, "data")
+    rows = count_rows(data, "data")
+    if call.val_data is None:
+        return data, None, rows
+    val_data = as_arrays(call.val_data, "val_data")
+    count_rows(val_data, "val_data")
+    if isinstance(data, tuple | list) and isinstance(val_data, tuple | list) and len(data) == len(val_data):
+        val_data = jax.tree.structure(data, lambda node: node is not data).unflatten(val_data)
+    if (found := jax.tree.structure(val_data)) != (wanted := jax.tree.structure(data)):
+        raise ValueError(f"val_data must be arranged like data, {wanted}, but is {found}.")
+    tables = [
+        [list(t.columns) for t in jax.tree.leaves(given, is_listed_array) if hasattr(t, "columns")]
+        for given in (call.data, call.val_data)
+    ]
+    if len(tables[0]) == len(tables[1]) and tables[0] != tables[1]:
+        raise ValueError(
+            f"val_data needs data's columns in the same order, {tables[0]!r:.200}, but has {tables[1]!r:.200}."
+        )
+    return data, val_data, rows
 
 
 def _as_dict(data: Any) -> Any:

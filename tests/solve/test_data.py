@@ -77,6 +77,14 @@ def test_bad_data_is_named_before_anything_compiles(data, message, compilations)
     assert not compilations
 
 
+def test_the_groups_of_a_sweep_share_one_copy_of_the_data(monkeypatch):
+    sizes, put = [], jax.device_put
+    monkeypatch.setattr(jax, "device_put", lambda array, *rest: (sizes.append(array.size), put(array, *rest))[1])
+    x, y = regression(1000)
+    gd.sweep(squares, np.zeros(3), RULE, data=(np.float64(x), y), steps=gd.Axis("steps", [1, 2, 3]))
+    assert sizes.count(3000) == jax.local_device_count()
+
+
 def test_held_out_data_is_not_matched_by_position_alone():
     x, y = regression()
     table = pd.DataFrame(x, columns=["a", "b", "c"])

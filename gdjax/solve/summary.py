@@ -10,12 +10,14 @@ from gdjax.run.metrics import ranking_metric
 from gdjax.run.result import format_coords, format_value
 from gdjax.run.status import FAILED, Status
 from gdjax.solve.coordinates import ABSENT, Coordinates, plain
-from gdjax.solve.ranking import Standings, objective_axis
+from gdjax.solve.ranking import Standings, costs_of, objective_axis
+from gdjax.solve.ranking import standings as standings_of
 from gdjax.solve.table import Table
 from gdjax.solve.wording import counted, format_labels, html_report
 
 FAMILIES = 6  # kinds of run whose failures are described one by one, at most
 LEADERS = 5  # settings in a notebook's table
+NAMED = 5  # data sets that are listed for one ending
 SELDOM = 3  # finds of the best minimum, below which a lower one may well have been missed
 
 
@@ -24,10 +26,7 @@ def summary_lines(table: Table) -> list[str]:
         return ["0 runs"]
     shape = _shape(table.coords)
     title = f"{counted(len(table), 'run')}{': ' * bool(shape)}{shape}, {_duration(table.seconds)}"
-    endings = (
-        f"{count:,} {status.words}{_where(table.coords, table.status == status) if status in FAILED else ''}"
-        for status, count in table.counts.items()
-    )
+    endings = (f"{count:,} {status.words}{_which(table, status)}" for status, count in table.counts.items())
     return [title, ", ".join(endings), *_verdict(table), *table._notes]
 
 
@@ -62,6 +61,20 @@ def _duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.2f} s" if seconds < 1 else f"{seconds:.1f} s"
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def _data_sets(coords: Coordinates) -> bool:
+    """Whether the runs are fits to numbered data sets, as in a bootstrap, and so are not rivals."""
+    return bool(objective_axis(coords, ())) and coords.numbered.issuperset(coords.varying())
+
+
+def _which(table: Table, status: Status) -> str:
+    """The runs that ended in this way, if that is worth knowing and can be said briefly."""
+    coords, ended = table.coords, table.status == status
+    if _data_sets(coords) and len(names := coords.varying()) == 1 and 2 * ended.sum() < len(table):
+        labels = [str(label) for label in coords[names[0]][ended][:NAMED]]
+        return f" ({names[0]} {', '.join(labels + ['...'] * bool(ended.sum() > NAMED))})"
+    return _where(coords, ended) if status in FAILED else ""
 
 
 def _where(coords: Coordinates, failed: np.ndarray) -> str:
@@ -99,6 +112,8 @@ def _averaged(coords: Coordinates) -> list[str]:
 def _verdict(table: Table) -> list[str]:
     coords, metric, over = table.coords, ranking_metric(None, table.signs), _averaged(table.coords)
     if metric == "loss" and (axis := objective_axis(coords, over)):
+        if _data_sets(coords):
+            return _spread(table, axis)
         return [f"no ranking: the loss is another function at each {axis}; select one, or rank by a metric"]
     standings = table.standings(metric, over)
     if not len(standings.order):
@@ -107,11 +122,31 @@ def _verdict(table: Table) -> list[str]:
     run, varying = standings.first_run[best], coords.varying()
     setting = {name: label for name, label in coords.at(run).items() if name in varying and name not in over}
     lines = [f"best {metric} {_score(standings, best)}{': ' * bool(setting)}{format_coords(setting)}"]
+    lines += _other_metrics(table, metric, standings.setting == best)
     if standings.failed[best]:
         lines.append(f"even this setting failed in {standings.failed[best]:.0%} of its runs")
     if metric == "loss" and varying and coords.restarts.issuperset(varying):
         return lines + _finds(table, run)
     return lines + [line for name in setting if (line := _edge(coords, standings, name))]
+
+
+def _spread(table: Table, axis: str) -> list[str]:
+    losses = table.loss[(table.status < Status.DIVERGED) & np.isfinite(table.loss)].astype(float)
+    if not len(losses):
+        return []
+    least, median, most = np.quantile(losses, [0, 0.5, 1])
+    return [f"loss over {axis}: median {median:.4g}, from {least:.4g} to {most:.4g}"]
+
+
+def _other_metrics(table: Table, ranked: str, best: np.ndarray) -> list[str]:
+    """The user's own metrics that have a direction, over the best setting's runs that did not fail."""
+    scores = []
+    for name in table.metrics:
+        if table.signs.get(name) and name != ranked:
+            values = costs_of(table.metric(name)[best], 1, table.status[best])
+            one = np.zeros(len(values), int)
+            scores.append(f"{name} {_score(standings_of(values, one, one), 0)}")
+    return [f"with {', '.join(scores)}"] * bool(scores)
 
 
 def _score(standings: Standings, setting: int) -> str:
@@ -140,15 +175,19 @@ def _edge(coords: Coordinates, standings: Standings, name: str) -> str:
     return f"{name}={format_value(value)} is the {end} value tried; the best may lie beyond it"
 
 
+def typical_fall(table: Table, lowest: float) -> float:
+    """Near a loss of 0 only the size of the first losses says what is small. At most 1, since starts may be steep."""
+    histories = (part.result.history for part in table._parts)
+    firsts = [np.ravel(history["loss"][:1000, 0]) for history in histories if "loss" in history]
+    falls = np.concatenate([[], *firsts]) - lowest
+    return min(1.0, float(np.median(falls[falls > 0]))) if (falls > 0).any() else 1.0
+
+
 def _finds(table: Table, best: int) -> list[str]:
     """How many restarts reached the best loss. `minima` tells more, but it compiles."""
     if table.status[best] > Status.STALLED:
         return []
-    loss, histories = table.loss, (part.result.history for part in table._parts)
-    # Near a loss of 0 only the size of the first losses says what is small.
-    firsts = [np.ravel(history["loss"][:1000, 0]) for history in histories if "loss" in history]
-    falls = np.concatenate([[], *firsts]) - loss[best]
-    unit = min(1.0, float(np.median(falls[falls > 0]))) if (falls > 0).any() else 1.0
+    loss, unit = table.loss, typical_fall(table, table.loss[best])
     tol = 1e-5 if loss.dtype == np.float32 else 1e-9
     count = int(((loss <= loss[best] + tol * max(abs(loss[best]), unit)) & (table.status < Status.DIVERGED)).sum())
     advice = "; more starts may find a lower one" if count < min(SELDOM, len(table)) else ""

@@ -58,9 +58,23 @@ def test_html_keeps_a_label_as_text(runs):
 def test_different_objectives_are_not_ranked_and_bad_data_is_named():
     data = gd.Axis.stacked("fold", np.array([[1, 2, 3], [1, np.nan, 3], [4, 5, 6]]))
     runs = gd.sweep(lambda x, y: jnp.mean((x - y) ** 2), 0.0, gd.GradientDescent(0.5), data=data)
-    assert lines(runs)[2].startswith("no ranking: the loss is another function at each fold")
+    assert lines(runs)[1:3] == [
+        "2 converged, 1 nonfinite (fold 1)",
+        "loss over fold: median 0.6667, from 0.6667 to 0.6667",
+    ]
     assert lines(runs)[3] == "data has a NaN or an infinity, first in row 1 of fold 1" in runs._repr_html_()
     assert "NaN" not in str(runs.sel(fold=[0, 2]))
+
+
+def test_objectives_that_are_settings_get_no_ranking():
+    runs = gd.sweep(lambda x, c: (x - c) ** 2 + c, 0.0, gd.GradientDescent(0.5), args={"c": gd.Axis("c", [1.0, 2.0])})
+    assert lines(runs)[2].startswith("no ranking: the loss is another function at each c")
+
+
+def test_a_ranked_metric_is_shown_at_the_best_setting():
+    metrics = {"near": gd.Maximize(lambda x: 1 - x), "far": lambda x: x}
+    runs = gd.sweep(lambda x: x * x / 2, 1.0, gd.GradientDescent(gd.Axis("lr", [0.25, 0.75])), steps=1, metrics=metrics)
+    assert lines(runs)[2:] == ["best loss 0.03125: lr=0.75", "with near 0.75"]
 
 
 def test_restarts_say_how_often_the_best_was_found():

@@ -163,3 +163,46 @@ def test_streamed_data_is_refused():
     runs = gd.sweep(lambda x, y: jnp.mean((x - y) ** 2), gd.Axis("x", [0.0, 9.0]), data=data, chunk_size=4)
     with pytest.raises(ValueError, match="this data is streamed"):
         runs.minima()
+
+
+@pytest.mark.parametrize("boxed", [False, True], ids=["free", "box"])
+@pytest.mark.parametrize("units", [(1e-9, 1e-9), (1e-9, 1e9), (1e9, 1e-9)], ids=str)
+def test_minima_and_saddles_are_the_same_in_any_units(units, boxed):
+    def loss(p):
+        x, y = p / np.float32(units)
+        return (x**2 - 1) ** 2 + (y - x / 2) ** 2
+
+    points = np.array([[-1, -0.5], [1, 0.5], [1.0001, 0.5], [0, 0]]) * units
+    rule = gd.Constrained(gd.LBFGS(), gd.Box(-2 * np.array(units), 2 * np.array(units))) if boxed else gd.LBFGS()
+    minima = gd.sweep(loss, starts(*points), rule, stop=gd.GradNorm(1e10)).minima()
+    assert sorted(minima.counts) == [1, 2] and minima.left_out == {SADDLE: 1} and not minima.flat.any()
+
+
+def test_runs_whose_losses_differ_are_never_one_minimum():
+    runs = gd.sweep(lambda x: (x * x - 1) ** 2 + 0.3 * x, gd.Axis("x", [-1.2, -0.9, 0.9, 1.2]))
+    assert runs.minima(tol=10).counts.tolist() == runs.minima(invariant=jnp.ones_like).counts.tolist() == [2, 2]
+
+
+def test_two_peaks_in_si_units(x64):
+    def model(p):
+        return sum(p["a"][i] / (1 + ((np.linspace(2.8e9, 2.95e9, 200) - p["f"][i]) / p["w"][i]) ** 2) for i in (0, 1))
+
+    true = {"a": np.array([3e-6, 1.5e-6]), "f": np.array([2.85e9, 2.89e9]), "w": np.array([6e6, 9e6])}
+    seen = model(true) + 5e-8 * np.random.default_rng(0).normal(size=200)
+    low, high = {"a": 0, "f": 2.8e9, "w": 1e6}, {"a": 1e-5, "f": 2.95e9, "w": 5e7}
+    rule, box = gd.Constrained(gd.LBFGS(), gd.Box(low, high)), gd.starts_in_box(KEY, 32, low, high, like=true)
+    runs = gd.sweep(lambda p: jnp.sum(((model(p) - seen) / 5e-8) ** 2), box, rule, steps=3000)
+    minima = runs.minima()
+    kept = minima.of_run >= 0
+    np.testing.assert_allclose(runs.loss[kept], minima.loss[minima.of_run[kept]], rtol=1e-6)
+    assert (minima.loss < 300).sum() == 2 < len(minima) and not minima.flat[:2].any()  # the fit, and its swap
+    assert minima.counts[:2].sum() == (runs.loss < 300).sum() and "f=[2.8" in repr(minima)
+
+
+def test_many_parameters_are_printed_in_short_and_flat_minima_are_marked(cluster):
+    assert repr(cluster.minima()).splitlines()[2].endswith(", ...] (21 numbers)  (flat)")
+
+
+def test_rounding_along_flat_directions_makes_no_saddle():
+    problem = gd.problems.thomson(12)
+    assert gd.sweep(problem.loss, problem.init, seeds=256, key=KEY).minima().counts.tolist() == [256]

@@ -11,10 +11,11 @@ import numpy as np
 from gdjax.engine.job import Job
 from gdjax.pytree import PyTree, as_number
 from gdjax.run.status import Status
-from gdjax.solve.minima.curvature import examine
+from gdjax.solve.minima.curvature import REACH, examine
 from gdjax.solve.minima.grouping import leaders
 from gdjax.solve.minima.listing import Minima
 from gdjax.solve.ranking import objective_axis
+from gdjax.solve.summary import typical_fall
 from gdjax.solve.table import Table, rows_at
 
 SETTLED = (Status.CONVERGED, Status.STALLED)
@@ -22,7 +23,6 @@ SHORT, SADDLE = "stalled short of a stationary point", "at a saddle or a maximum
 SINGULAR = "where the curvature is not finite"
 ROUNDING = 16  # machine epsilons, by which two computations of one loss may differ
 NEAR = 0.05  # relative distance, beyond which a Newton step is no guide
-REACH = 4  # Newton steps to the minimum, at most: on x**4 it is three
 INVARIANT_ROWS = 4096  # that a user's invariant is given at a time
 Invariant = Callable[[PyTree], PyTree] | None
 
@@ -36,6 +36,7 @@ class Candidates(NamedTuple):
     flat: np.ndarray
     floor: np.ndarray  # the loss at the very bottom
     doubt: np.ndarray  # of that loss
+    leeway: np.ndarray  # beyond which another loss clearly differs from it
 
 
 def find_minima(table: Table, tol: float | None, invariant: Invariant, again: Mapping[str, Any]) -> Minima:
@@ -72,10 +73,13 @@ def _screened(
 ) -> tuple[Candidates, np.ndarray, dict[str, int]]:
     """For runs of one job, lowest first: the candidates, the one that each run follows or -1, and who was dropped."""
     skeleton, eps = job.problem.form.skeleton, job.problem.form.skeleton.eps
-    tol = tol or (1e-6 if eps < 1e-12 else max(1e-3, 2 * eps))
-    points = _described(params, invariant)
-    scale = np.maximum(1, abs(points))
-    heads, group = np.unique(leaders(points, tol / 2 * scale, rounds=4), return_inverse=True)
+    default = 1e-6 if eps < 1e-12 else max(1e-3, 2 * eps)
+    tol, points, losses = tol or default, _described(params, invariant), table.loss[runs]
+    negligible = default**2 * typical_fall(table, losses[0])
+    # Only runs that surely agree are grouped before the curvature is known. The spread guards against an offset.
+    near = tol / 2 * np.minimum(abs(points), np.ptp(points, axis=0))
+    radii = np.c_[near, ROUNDING * eps * abs(losses) + negligible]
+    heads, group = np.unique(leaders(np.c_[points, losses], radii, rounds=4), return_inverse=True)
     chosen = rows_at(params, heads)
     riders = skeleton.riders(chosen)
     verdict = examine(job, rows[heads], skeleton.trainable(chosen), riders)
@@ -83,16 +87,24 @@ def _screened(
     loss = table.loss[runs[heads]].astype(float)
     rounding = ROUNDING * eps * abs(loss)
     converged = np.bincount(group, table.status[runs] == Status.CONVERGED) > 0
-    short = ~(converged | (verdict.step <= tol) | ((verdict.gain <= rounding) & (verdict.step <= NEAR)))
+    spent = (verdict.gain <= rounding) & (verdict.step <= NEAR)
+    at_zero = np.maximum(verdict.gain, abs(loss)) <= negligible  # where nothing may have a size to compare with
+    short = ~(converged | (verdict.step <= tol) | spent | at_zero)
     reasons = {SHORT: short & verdict.finite, SADDLE: verdict.saddle & ~short, SINGULAR: ~verdict.finite}
     kept = verdict.finite & ~short & ~verdict.saddle
     dropped = {reason: int(applies[group].sum()) for reason, applies in reasons.items()}
 
-    points, scale = points[heads], scale[heads]
-    remaining = (abs(_described(skeleton.join(verdict.polished, riders), invariant) - points) / scale).max(axis=1)
-    radius = (tol / 2 + np.fmin(REACH * remaining, NEAR))[:, None] * scale
+    points = points[heads]
+    if invariant is None:
+        blank: list[Any] = [np.zeros_like(r) if jax.numpy.issubdtype(r.dtype, np.inexact) else r for r in riders]
+        remaining = _described(skeleton.join(verdict.blur, blank), None)
+    else:
+        remaining = REACH * abs(_described(skeleton.join(verdict.polished, riders), invariant) - points)
+        remaining += ROUNDING * eps * abs(points).max(axis=0)
+    radius = tol / 2 * abs(points) + np.nan_to_num(remaining, posinf=0)
     doubt = rounding / 2 + verdict.gain + verdict.resolution
-    candidates = Candidates(runs[heads], points, radius, verdict.flat, loss - verdict.gain, doubt)
+    leeway = REACH * doubt + default / 8 * abs(loss) + negligible
+    candidates = Candidates(runs[heads], points, radius, verdict.flat, loss - verdict.gain, doubt, leeway)
     return rows_at(candidates, kept), np.where(kept, runs[heads], -1)[group], dropped
 
 
@@ -111,7 +123,7 @@ def _merged(table: Table, found: list[Candidates], by_loss: bool) -> tuple[np.nd
         leader[flat] = flat[leaders(every.floor[flat, None], every.doubt[flat, None])]
     rest = np.flatnonzero(leader == np.arange(len(leader)))
     above = leader.copy()
-    above[rest] = rest[leaders(every.point[rest], every.radius[rest])]
+    above[rest] = rest[leaders(np.c_[every.point, every.floor][rest], np.c_[every.radius, every.leeway][rest])]
     heads, number[every.run] = np.unique(above[leader], return_inverse=True)
     return every.run[heads], every.flat[heads], number
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from gdjax.pytree import PyTree
 from gdjax.solve.table import Table
 from gdjax.solve.wording import counted, html_report
 
-SHOWN, SHOWN_ENTRIES = 10, 6
+SHOWN, SHOWN_ENTRIES = 10, 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,10 +77,8 @@ class Minima(Sequence[Minimum]):
     def _rows(self) -> list[list[str]]:
         shown = self[:SHOWN]
         rows = [[str(place), f"{minimum.loss:.7g}", f"{minimum.count:,}"] for place, minimum in enumerate(shown)]
-        texts = [_brief(minimum.params) for minimum in shown]
-        if all(texts):
-            return [["", "loss", "count", "params"], *([*row, text] for row, text in zip(rows, texts))] if rows else []
-        return [["", "loss", "count"], *rows]
+        texts = [_brief(minimum.params) + "  (flat)" * minimum.flat for minimum in shown]
+        return [["", "loss", "count", "params"], *([*row, text] for row, text in zip(rows, texts))] if rows else []
 
     def _rest(self) -> list[str]:
         more = f"and {len(self) - SHOWN:,} more, from {counted(int(self.counts[SHOWN:].sum()), 'run')}"
@@ -89,9 +86,15 @@ class Minima(Sequence[Minimum]):
 
 
 def _brief(params: PyTree) -> str:
-    """The numbers on one line, or nothing if there are many."""
-    arrays = [leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.Array)]
-    if sum(a.size for a in arrays) > SHOWN_ENTRIES or not all(jax.numpy.issubdtype(a.dtype, np.number) for a in arrays):
-        return ""
-    flat = np.concatenate([np.ravel(a).astype(complex if np.iscomplexobj(a) else float) for a in map(np.array, arrays)])
-    return np.array2string(flat, sys.maxsize, formatter={"all": lambda value: f"{value:.5g}"}, separator=", ")
+    """The first few numbers on one line, under their names if they have any."""
+    pairs = [(path, a) for path, a in jax.tree.leaves_with_path(params) if isinstance(a, jax.Array | np.ndarray)]
+    pairs = [(path, a) for path, a in pairs if jax.numpy.issubdtype(a.dtype, np.inexact)]
+    room, texts = SHOWN_ENTRIES, []
+    for path, array in pairs:
+        if room > 0:
+            values = np.ravel(array)[:room].astype(complex if np.iscomplexobj(array) else float)
+            text = ", ".join([*(f"{value:.5g}" for value in values), *["..."] * (array.size > room)])
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            texts.append(f"{name}{'=' * bool(name)}{f'[{text}]' if array.ndim else text}")
+        room -= array.size
+    return ", ".join(texts) + f" ({SHOWN_ENTRIES - room:,} numbers)" * (room < 0)

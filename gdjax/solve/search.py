@@ -90,17 +90,21 @@ def starts_in_box(
     high: PyTree,
     *,
     like: PyTree = None,
+    log: PyTree = False,
     method: str = "sobol",
     name: str = "start",
 ) -> Axis:
     """An axis of `count` starts that fill the box from `low` to `high`. `method` is as in `random_axes`.
 
     The starts have the structure, shapes and dtypes of `like`, and each bound is a number, an array or a tree like
-    it. Without `like`, dicts of bounds give dicts, and other bounds give one array.
+    it. Without `like`, dicts of bounds give dicts, and other bounds give one array. `log` is True, or a tree
+    of flags like the bounds, for the entries that get as many starts in each decade.
 
     >>> starts_in_box(jax.random.key(0), 64, [-5, 0], [10, 15]).entry(0).shape
     (2,)
     """
+    if any(isinstance(bound, Uniform) for bound in jax.tree.leaves((low, high))):
+        raise TypeError("low and high are numbers, not ranges. For a log scale pass log=True, or log={'name': True}.")
     like = _like_bounds(low, high) if like is None else like
     skeleton = Skeleton.of(like)
     x = skeleton.trainable(like)
@@ -111,7 +115,12 @@ def starts_in_box(
     if (lows > highs).any():
         place = np.argmax(lows > highs)
         raise ValueError(f"low must not exceed high, but one entry has {lows[place]:g} and {highs[place]:g}.")
-    points = lows + (highs - lows) * _unit_points(key, "count", count, len(lows), method)
+    logs = _corner("log", jax.tree.map(lambda flag: np.asarray(flag, float), log), x, 0.0) != 0
+    if (lows[logs] <= 0).any():
+        raise ValueError(f"On a log scale low must be above 0, but one entry has {lows[logs].min():g}.")
+    shares = _unit_points(key, "count", count, len(lows), method)
+    points = lows + (highs - lows) * shares
+    points[:, logs] = lows[logs] * (highs[logs] / lows[logs]) ** shares[:, logs]
     pieces = np.split(points, np.cumsum([leaf.size for leaf in leaves])[:-1], axis=1)
     stack = jax.tree.unflatten(treedef, [piece.reshape(len(points), *a.shape) for piece, a in zip(pieces, leaves)])
     riders: list[Any] = [np.broadcast_to(rider, (len(points), *np.shape(rider))) for rider in skeleton.riders(like)]
@@ -148,7 +157,7 @@ def _like_bounds(low: PyTree, high: PyTree) -> PyTree:
         ) from None
 
 
-def _corner(name: str, bound: PyTree, x: PyTree) -> np.ndarray:
+def _corner(name: str, bound: PyTree, x: PyTree, default: float = np.nan) -> np.ndarray:
     """The bound on every entry of `x`, as one vector."""
 
     def entries(leaf: Any, given: Any) -> np.ndarray:
@@ -158,7 +167,7 @@ def _corner(name: str, bound: PyTree, x: PyTree) -> np.ndarray:
         except ValueError:
             raise ValueError(f"{name} has shape {values.shape}, which does not fit {leaf.shape}.") from None
 
-    return np.concatenate(jax.tree.leaves(jax.tree.map(entries, x, spread(name, bound, x, np.nan))))
+    return np.concatenate(jax.tree.leaves(jax.tree.map(entries, x, spread(name, bound, x, default))))
 
 
 def _unit_points(key: Array, name: str, count: int, size: int, method: str) -> np.ndarray:

@@ -72,3 +72,13 @@ def test_starts_take_the_form_of_like():
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_starts_on_a_log_scale():
+    axis = gd.starts_in_box(KEY, 64, {"a": 0, "w": 1e-2}, {"a": 1, "w": 1e2}, log={"w": True})
+    a, w = np.array([[axis.entry(place)[name] for place in range(64)] for name in "aw"])
+    assert np.histogram(np.log10(w), 4, (-2, 2))[0].tolist() == np.histogram(a, 4, (0, 1))[0].tolist() == [16] * 4
+    with pytest.raises(ValueError, match="low must be above 0"):
+        gd.starts_in_box(KEY, 4, 0, 1, log=True)
+    with pytest.raises(TypeError, match="log=True"):
+        gd.starts_in_box(KEY, 4, gd.LogUniform(1, 10), 10)

@@ -20,7 +20,7 @@ HEADROOM = 100  # times the highest first value, above which a run that blows up
 
 def curves(
     runs: Runs | Result,
-    metric: str = "loss",
+    metric: str | None = None,
     by: Names = None,
     ax: Axes | None = None,
     *,
@@ -31,22 +31,30 @@ def curves(
 
     Each line is the median over `over`, in a band that holds the middle 80% of the runs. There is one for each value
     of `by`, at the best value of any other axis. A run that finished early keeps its last value in the median, and
-    one that failed leaves it at a cross.
+    one that failed leaves it at a cross. The default is the loss, and for a `Result` its `val_loss` too.
     """
     if metric == "params":
         raise ValueError("curves draws numbers. For the parameters' path, use gd.plot.paths.")
+    beside, metric, heading = ["val_loss"] * (metric is None), metric or "loss", None
     if isinstance(runs, Result):
         require_recorded(metric, list(runs.history))
-        steps, values = (np.atleast_2d(np.asarray(runs.history[name], float)) for name in ("step", metric))
+        names = [metric, *(name for name in beside if name in runs.history)]
         failed = np.atleast_1d(np.asarray(runs.status) >= Status.DIVERGED)
-        ax, ylabel = canvas.axes_or_new(ax), canvas.literal(metric)
-        drawn = [_draw_band(ax, steps, values, failed, {"label": label and canvas.literal(label)})]
+        ax, ylabel, drawn = canvas.axes_or_new(ax), canvas.literal(metric), []
+        for name in names:
+            steps, values = (np.atleast_2d(np.asarray(runs.history[each], float)) for each in ("step", name))
+            text = ", ".join(filter(None, [label and canvas.literal(label), name * (len(names) > 1)]))
+            drawn.append(_draw_band(ax, steps, values, failed, {"label": text or None}))
     else:
         require_recorded(metric, checked(runs).recorded)
         lines = line_axes(runs.coords, by, others(runs.coords, [], over))
         ranker = metric if runs.signs.get(metric) and metric != "loss" else None
         table, ylabel = pivot(runs, lines, ranker, over), value_label(runs, metric, lines, over)
-        entries = np.sort(np.argsort(table.rank, kind="stable")[:MAX_LINES])
+        # Starts and data sets are a sample, not rivals: the best of them would hide how the rest ended.
+        sample = (runs.coords.numbered | runs.coords.restarts).issuperset(lines)
+        order = np.argsort(table.rank, kind="stable")
+        count = min(MAX_LINES, len(order))
+        entries = np.sort(order[np.linspace(0, len(order) - 1 if sample else count - 1, count).round().astype(int)])
         colours = canvas.colours(len(entries), len(lines) == 1 and runs.coords.is_quantity(lines[0]))
         ax, named, drawn = canvas.axes_or_new(ax), canvas.thinned(len(entries), canvas.LEGEND_ENTRIES), []
         for number, (entry, colour) in enumerate(zip(entries, colours)):
@@ -55,10 +63,15 @@ def curves(
             style = {"color": colour, "label": ", ".join(words) or None if number in named else None}
             drawn.append(_draw_band(ax, own.curve("step"), own.curve(metric), own.status >= Status.DIVERGED, style))
         if len(entries) < len(table.run):
-            ax.set_title(f"The best {len(entries)} of {len(table.run):,} settings", fontsize="medium")
+            share = f"{count} of {len(order):,}"
+            ax.set_title(
+                f"{share}, from the best to the worst" if sample else f"The best {share} settings", size="medium"
+            )
+        if len(named) < count:
+            heading = f"{len(named)} of {count} lines"
     _fit_height(ax, np.array([first for first, _ in drawn]), np.concatenate([line for _, line in drawn]))
     ax.set(xlabel="step", ylabel=ylabel)
-    canvas.add_legend(ax, rows_of_crosses=1)
+    canvas.add_legend(ax, rows_of_crosses=1, title=heading, title_fontsize="small")
     return ax
 
 

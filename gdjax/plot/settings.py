@@ -7,7 +7,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm
+from matplotlib.colors import LogNorm, Normalize
 
 from gdjax.plot import canvas
 from gdjax.plot.pivot import Names, Pivot, checked, line_axes, line_label, others, pivot, value_label
@@ -15,6 +15,8 @@ from gdjax.solve.coordinates import ABSENT
 from gdjax.solve.runs import Runs
 
 MAX_LINES, MAX_CELLS = 64, 10_000_000
+NUMBERED_SIDE = 8  # cells, up to which each has room for its number
+OUTLYING = 8  # times the median's distance from the best, beyond which a cell is off the colour scale
 
 
 def against(
@@ -50,6 +52,9 @@ def against(
         canvas.label_ticks(ax.xaxis, labels, slant=True)
     elif canvas.is_geometric(labels):
         ax.set_xscale("log")
+    elif labels[0] == 0 and canvas.is_wide(labels) and (len(labels) == 3 or canvas.is_geometric(labels[1:])):
+        ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(labels[1])), linscale=0.9)  # 0, a decade further on
+        ax.autoscale_view(scaley=False)
     rows_of_crosses = min(count, canvas.CROSS_ROWS) if table.failed.any() else 0
     _fit_height(ax, table, rows_of_crosses)
     ax.set(xlabel=canvas.literal(x), ylabel=value_label(runs, metric, [x, *lines], over))
@@ -73,13 +78,16 @@ def heatmap(
     table = pivot(runs, [x, y], metric, over)
     column, row, grid = columns[table.run], rows[table.run], np.full((len(ys), len(xs)), np.nan)
     grid[row, column] = np.where(table.pruned, np.nan, table.mean)
-    ax, norm = canvas.axes_or_new(ax), None
-    if canvas.is_wide(grid):
-        norm = LogNorm(least := grid[grid > 0].min(), np.nanmax(grid))
-        grid = grid.clip(min=least)
-    shades = matplotlib.colormaps["viridis" if runs.signs.get(metric or "loss") == -1 else "viridis_r"]
-    image = ax.imshow(grid, shades.with_extremes(bad="0.88"), norm, aspect="auto", origin="lower")
-    ax.figure.colorbar(image, ax=ax, label=value_label(runs, metric, [x, y], over))
+    ax, sign = canvas.axes_or_new(ax), runs.signs.get(metric or "loss") or 1
+    norm, extend = _colour_scale(grid, sign)
+    shades = matplotlib.colormaps["viridis" if sign == -1 else "viridis_r"].with_extremes(bad="0.88")
+    shown = grid.clip(min=grid[grid > 0].min()) if isinstance(norm, LogNorm) and (grid == 0).any() else grid
+    image = ax.imshow(shown, shades, norm, aspect="auto", origin="lower")
+    ax.figure.colorbar(image, ax=ax, label=value_label(runs, metric, [x, y], over), extend=extend)
+    if max(grid.shape) <= NUMBERED_SIDE:
+        for j, i in np.argwhere(np.isfinite(grid)):
+            ink = "black" if shades(norm(shown[j, i]))[1] > 0.55 else "white"
+            ax.text(i, j - 0.25, f"{grid[j, i]:.3g}", color=ink, ha="center", va="center", fontsize="x-small")
     size = float(np.clip(160 / max(grid.shape), 1, 7))
     for marked, marker, colour, label in (
         (table.failed > 0, "x", canvas.FAILURE, "failed"),
@@ -93,6 +101,22 @@ def heatmap(
     ax.set(xlabel=canvas.literal(x), ylabel=canvas.literal(y))
     canvas.add_legend(ax, loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderaxespad=0)
     return ax
+
+
+def _colour_scale(grid: np.ndarray, sign: int) -> tuple[Normalize, str]:
+    """A scale that a few hopeless settings do not use up, and the end at which they run off it."""
+    values = grid[np.isfinite(grid)]
+    if not len(values):
+        return Normalize(0, 1), "neither"
+    wide = canvas.is_wide(values)
+    values = values[values > 0] if wide else values
+    costs = sign * (np.log(values) if wide else values)
+    usual = np.median(costs) - costs.min()
+    within = costs - costs.min() <= (OUTLYING * usual or np.inf)
+    extend = "neither" if within.all() else "max" if sign > 0 else "min"
+    return (LogNorm if canvas.is_wide(values[within]) else Normalize)(
+        values[within].min(), values[within].max()
+    ), extend
 
 
 def _having(runs: Runs, name: str) -> Runs:

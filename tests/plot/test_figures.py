@@ -158,3 +158,37 @@ def test_bad_input_is_named_before_a_figure_opens(runs, draw, message):
     with pytest.raises((KeyError, TypeError, ValueError), match=message):
         draw(runs)
     assert pyplot.get_fignums() == before
+
+
+@pytest.fixture(scope="module")
+def grid():
+    args = {"lr": gd.Axis("lr", [0.001, 0.01, 0.1, 1.0]), "wd": gd.Axis("wd", [0, 0.01, 1])}
+    return gd.sweep(lambda x, lr, wd: x * x + jnp.where(lr < 1, 0.1 + lr / 4 + wd / 50, 2.3), 0.0, args=args)
+
+
+def test_a_hopeless_column_does_not_take_the_colours_and_cells_show_numbers(grid, ax):
+    gd.plot.heatmap(grid, "lr", "wd", "loss", ax=ax)
+    assert ax.images[0].norm.vmax == pytest.approx(0.145)
+    assert [text.get_text() for text in ax.texts][:4] == ["0.1", "0.102", "0.125", "2.3"]
+
+
+def test_zero_has_a_place_of_its_own_on_a_log_grid(grid, ax):
+    gd.plot.against(grid, "wd", "loss", ax=ax)
+    zero, small, large = ax.transData.transform([[0, 1], [0.01, 1], [1, 1]])[:, 0]
+    assert small - zero > (large - zero) / 4
+
+
+def test_curves_of_restarts_show_the_worse_minimum_too(ax):
+    starts = gd.Axis("x", np.linspace(-1.5, 1.5, 100))
+    gd.plot.curves(gd.sweep(lambda x: (x * x - 1) ** 2 + x / 4, starts, gd.GradientDescent(0.05)), ax=ax)
+    assert 12 < sum(line.get_ydata()[-1] > 0 for line in ax.lines) < 20
+    assert ax.get_legend().get_title().get_text() == "11 of 32 lines"
+
+
+def test_a_result_shows_its_validation_loss_too(ax):
+    result = gd.minimize(
+        lambda x, y: jnp.mean((x - y) ** 2), 0.0, gd.Adam(0.1), data=np.ones(4), val_data=np.zeros(4), steps=20
+    )
+    gd.plot.curves(result, ax=ax)
+    for name in ("loss", "val_loss"):
+        np.testing.assert_array_equal(line(ax, name).get_ydata(), result.history[name])

@@ -47,10 +47,10 @@ class Runs(Table):
         [(-1.03, 2), (0.97, 1)]
 
         Args:
-            tol: Points are one minimum if every coordinate agrees to `tol * max(1, |x|)`, or to within what remains
+            tol: Points are one minimum if every coordinate agrees to `tol * |x|`, or to within what remains
                 of their descent. The default is 1e-3, or 1e-6 in float64.
             invariant: A JAX function from the parameters to arrays that a symmetry leaves unchanged. Runs are
-                then compared by those, and by nothing else.
+                then compared by those, and by their losses.
             again: For a loaded table, its functions and data, as in `rerun`.
         """
         with jax.enable_x64(self._recipe.x64):

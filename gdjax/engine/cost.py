@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,7 +36,7 @@ class Cost:
     largest: int = 1  # entries of the largest array that differs between runs
     scratch: int = 0  # bytes of all such arrays
     has_effects: bool = False  # such as printing, callbacks or mutable arrays, which may not batch
-    calls_lapack: bool = False
+    factorizations: int = 0  # the most matrices that one call to LAPACK is given
     sums_short_rows: bool = False  # as over the three coordinates of many points, which libraries do slowly
 
     @property
@@ -48,7 +49,8 @@ class Cost:
         for eqn in jaxpr.eqns:
             name, varies = eqn.primitive.name, flags_of(eqn.invars, reached)
             self.has_effects |= bool(eqn.effects) or "callback" in name
-            self.calls_lapack |= name in FACTORIZATIONS
+            if name in FACTORIZATIONS:
+                self.factorizations = max(self.factorizations, math.prod(eqn.invars[0].aval.shape[:-2]))
             if not any(varies):
                 continue
             if name.startswith("reduce_") and (summed := eqn.invars[0].aval).ndim > 1:

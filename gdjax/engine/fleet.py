@@ -43,6 +43,12 @@ class Fleet:
         return Programs.of(self.blueprint, self.plans[-1][1])
 
     @property
+    def needs_solitude(self) -> bool:
+        """jaxlib hands a batch of factorizations to XLA's threads and waits on one of them, so two at once can hang."""
+        plan = self.plans[0][1]
+        return plan.backend == "cpu" and plan.width * self.blueprint.costs[0].factorizations > 1
+
+    @property
     def bytes_needed(self) -> tuple[int, int]:
         """For the runs and for their history. Results are copied once as they are assembled."""
         state = self.blueprint.state_bytes + tree_bytes(self.blueprint.run.x) + 48 + 12 * len(self.job.choices)

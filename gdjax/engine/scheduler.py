@@ -42,6 +42,7 @@ class Scheduler:
         self._progress = Progress(fleets, progress if team.rank == 0 else False)
         self._store: Store | None = None
         self._rungs_passed = 0
+        self._one_at_a_time = any(fleet.needs_solitude for fleet in fleets)
         self._copies: dict[Any, Any] = {}
 
     def run(self, rungs: Sequence[Rung] = (), store: Store | None = None) -> None:
@@ -56,7 +57,7 @@ class Scheduler:
             if store:
                 store.restore(self.fleets)
             stack.enter_context(self._deferring_interrupts())
-            if any(fleet.blueprint.costs[0].calls_lapack and not fleet.solo for fleet in self.fleets):
+            if any(fleet.blueprint.costs[0].factorizations and not fleet.solo for fleet in self.fleets):
                 stack.enter_context(single_threaded_blas())
             try:
                 self._climb(rungs)
@@ -128,8 +129,8 @@ class Scheduler:
         return ways.items()
 
     def _dispatch(self, tasks: Sequence[Task]) -> None:
-        if tasks:
-            self.site.run(tasks, self._progress.update)
+        for together in [[task] for task in tasks] if self._one_at_a_time else [tasks] * bool(tasks):
+            self.site.run(together, self._progress.update)
             self._progress.update()
 
     def _halt(self, fleet: Fleet) -> int:

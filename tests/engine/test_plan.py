@@ -9,7 +9,7 @@ from gdjax.engine.cost import Cost
 from gdjax.engine.parking import slabs_of
 from gdjax.engine.plan import Work, make_plan
 from gdjax.engine.site import Hardware
-from tests.common import assert_same_bits, draw_network, himmelblau, key, network, regression
+from tests.common import assert_same_bits, draw_network, finished, himmelblau, key, network, python, regression
 
 TINY = Cost(elementwise=3, largest=2, scratch=100)
 NETWORK = Cost(elementwise=2e4, shared_products=3e7, own_products=4e5, largest=10**5, scratch=10**6)
@@ -70,6 +70,18 @@ def test_where_python_looks_in_changes_no_bit(call, monkeypatch):
         monkeypatch.setattr(pacing, name, 0)
     found = call()
     assert_same_bits((found.params, found.steps, found.history), (wanted.params, wanted.steps, wanted.history))
+
+
+def test_batches_of_factorizations_never_run_side_by_side():
+    code = """
+import jax, jax.numpy as jnp, numpy as np, gdjax as gd
+a = np.random.default_rng(0).standard_normal((32, 64, 64), np.float32)
+def loss(p):
+    root = jnp.linalg.cholesky(a @ a.mT + jnp.exp(p) * jnp.eye(64))
+    return jnp.mean(jax.scipy.linalg.solve_triangular(root, a, lower=True) ** 2)
+print(gd.sweep(loss, gd.Axis("p", np.linspace(0, 1, 4)), gd.Adam(0.1), steps=10).steps)
+"""
+    assert "[10 10 10 10]" in finished(python("-c", code), timeout=120)
 
 
 def test_the_width_can_be_seen_and_set():

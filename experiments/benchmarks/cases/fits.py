@@ -15,6 +15,8 @@ from experiments.benchmarks.case import Case
 from experiments.benchmarks.cases.restarts import adam_restarts, lbfgs_peers
 from experiments.benchmarks.models import class_rows, logistic_loss, normal, rates
 
+BATCHED = "vmap", "lax.map by 8"
+
 
 def inner_scan() -> Case:
     def simulate(log_rates: jax.Array) -> jax.Array:
@@ -109,9 +111,9 @@ def gaussian_process() -> Case:
         return jnp.mean(jnp.square(whitened) / 2 + jnp.log(jnp.diagonal(root)))
 
     about = f"a Gaussian process on 64 points: {len(starts)} starts of L-BFGS, with every default"
-    return Case(
-        about, lambda: gd.sweep(surprise, gd.Axis("start", starts)), lbfgs_peers(surprise, starts, 1e-4, 100, 8)
-    )
+    # With jaxlib 0.10.2 on two cores, the forms that batch the factorization sometimes hang.
+    forms = {name: peer for name, peer in lbfgs_peers(surprise, starts, 1e-4, 100, 8).items() if name not in BATCHED}
+    return Case(about, lambda: gd.sweep(surprise, gd.Axis("start", starts)), forms)
 
 
 CASES = inner_scan, factorization, mixture, many_data_sets, penalty_path, gaussian_process

@@ -153,7 +153,7 @@ class Store:
         rank = self._team.rank
         alone = ocp.options.MultiprocessingOptions(rank, {rank}, f"gdjax{rank}")
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=1,
+            preservation_policy=ocp.checkpoint_managers.LatestN(1),
             create=False,
             read_only=rank > 0,
             cleanup_tmp_directories=rank == 0,

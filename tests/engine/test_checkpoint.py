@@ -36,6 +36,7 @@ def test_a_larger_budget_continues_to_the_bits_of_an_unbroken_call(tmp_path):
     long_sweep.sweep(130, checkpoint=tmp_path, **options)
     resumed, unbroken = long_sweep.sweep(300, checkpoint=tmp_path, **options), long_sweep.sweep(300, **options)
     assert_same_bits(long_sweep.columns(resumed), long_sweep.columns(unbroken))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["2", "gdjax-checkpoint.json"]
     before = contents(tmp_path)
     assert_same_bits(long_sweep.sweep(300, checkpoint=tmp_path, **options).params, unbroken.params)
     with pytest.raises(ValueError, match="past this call's budget"):

@@ -15,7 +15,7 @@ from jax import Array
 from gdjax.data.arrays import as_arrays, count_rows, first_nonfinite
 from gdjax.data.chunks import chunk_sizes, over_chunks, rows_of
 from gdjax.data.source import Source
-from gdjax.pytree import PyTree, Record, as_count, static
+from gdjax.pytree import PyTree, Record, as_count, is_key, static
 from gdjax.rules.search.flat import flatten, unflatten
 from gdjax.rules.skeleton import Skeleton
 from gdjax.run.tracing import Traced, trace
@@ -177,8 +177,7 @@ class Surface:
 
 def generator(key: Array | None) -> np.random.Generator:
     """Host random numbers that depend on `key` alone, and need no compiling."""
-    typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    words = np.asarray(jax.random.key_data(key) if typed and key is not None else key)
+    words = np.asarray(jax.random.key_data(key) if is_key(key) else key)
     if words.dtype != np.uint32 or words.ndim != 1:
         raise TypeError(f"key must be one JAX key, such as jax.random.key(0), but is {key!r:.100}.")
     return np.random.default_rng(words)

@@ -27,21 +27,19 @@ class Voyage:
         self.run: Run | None = None
         self.totals: PyTree = None  # of the last pass over streamed data
         self.device: Any = None
-        self._given: list[Any] | None = None
+        self._given: list[Any] = []
 
     def board(self, device: Any) -> Voyage:
-        """Comes to `device`, unless it is under way on another already."""
-        if self._given is None:
-            fleet, self.device = self.fleet, device
-            self._given = list(map(self._own, fleet.leaves_on(device), fleet.blueprint.slots))
-            if self.clock < 0:
-                self.run = self.call(fleet.stages.begin)
-            else:
-                self.run = fleet.state.treedef.unflatten(fleet.state.take(self.slab))
+        """Begins the runs on `device`, or unparks them there."""
+        fleet, self.device = self.fleet, device
+        self._given = list(map(self._own, fleet.leaves_on(device), fleet.blueprint.slots))
+        if self.clock < 0:
+            self.run = self.call(fleet.stages.begin)
+        else:
+            self.run = fleet.state.treedef.unflatten(fleet.state.take(self.slab))
         return self
 
     def call(self, stage: Stage, *controls: Any, block: PyTree = None) -> PyTree:
-        assert self._given is not None
         packed = self.programs.packed(Controls(len(self.slab.tiles), *controls))
         totals = self.totals if stage.totals else None
         program = self.programs.compile(stage, self.device).result()

@@ -72,7 +72,7 @@ def begin(problem: Problem, origin: Origin) -> Run:
         memory = packed_like(
             form.skeleton, jax.tree.map(jnp.asarray, origin.state.memory), jax.eval_shape(rule.start, x)
         )
-        x = rule.feasible(x if rule.traits.searches else rule.resume(x, memory))  # a trial may be worse than x
+        x = rule.feasible(rule.resume(x, memory))
     zero, count = jnp.zeros((), form.dtype), jnp.zeros((), jnp.int32)
     return Run(
         x=x,

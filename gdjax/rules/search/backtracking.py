@@ -108,9 +108,6 @@ class Backtracking(Rule):
     def answer(self, x: PyTree, memory: Search) -> PyTree:
         return unflatten(memory.point, x)
 
-    def resume(self, answer: PyTree, memory: Search) -> PyTree:
-        return unflatten(memory.trial, answer)
-
     def accepts(self, x: PyTree, memory: Search, g: PyTree, tick: Tick) -> Array:
         return self._judge(x, memory, g, tick)[0]
 

@@ -16,6 +16,7 @@ from gdjax.engine.programs import Arguments
 from gdjax.engine.stages import Controls, Stage
 from gdjax.pytree import Column, PyTree
 from gdjax.run.outcome import Outcome, judged_status
+from gdjax.run.status import RUNNING
 from gdjax.run.step import Run
 
 
@@ -53,11 +54,12 @@ class Voyage:
             first = int(np.searchsorted(fleet.marks, self.clock, "right"))
             marks = fleet.marks[first : min(first + programs.marks, int(np.searchsorted(fleet.marks, end)) + 1)]
             end, began = min(end, int(marks[-1])) if len(marks) else end, time.perf_counter()
+            live = self.status == RUNNING  # a tile that has ended records blanks, which must not erase its last point
             self.run, records, steps = self.call(fleet.stages.advance, self.clock, end, len(marks), marks, block=block)
             steps = max(1, int(np.asarray(steps).sum()))  # waits for the device
             programs.tile_step_seconds, self.clock = (time.perf_counter() - began) / steps, end
             for table, new in zip(jax.tree.leaves(fleet.records), jax.tree.leaves(records)):
-                table[slab.rows, first : first + len(marks)] = slab.unpack(new)[:, : len(marks)]
+                table[slab.rows[live], first : first + len(marks)] = slab.unpack(new)[live, : len(marks)]
             if self.status.all():
                 return
 

@@ -86,3 +86,14 @@ print(gd.sweep(loss, gd.Axis("p", np.linspace(0, 1, 4)), gd.Adam(0.1), steps=10)
 
 def test_the_width_can_be_seen_and_set():
     assert "tiles of 7" in restarts(width=7).plan
+
+
+def test_a_tile_that_has_ended_keeps_its_last_point_of_history(monkeypatch):
+    monkeypatch.setattr("gdjax.engine.voyage.call_steps", lambda *_: 1)
+    monkeypatch.setattr(pacing.Pace, "round_steps", lambda *_: 1000)
+    monkeypatch.setattr(site, "_hardware", lambda devices: Hardware("cpu", 1, 0))
+    rule, data = gd.GradientDescent(gd.Axis("lr", [1e-3, 1e3])), regression()
+    options = {"data": data, "val_data": data, "steps": 50, "record_every": 50, "width": 1}
+    runs = gd.sweep(network, draw_network, rule, key=key(), **options)
+    assert runs.status[1] == gd.Status.DIVERGED and 0 < runs.steps[1] < 40
+    assert runs.history["loss"][1, 1] == runs.loss[1]

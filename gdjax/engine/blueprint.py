@@ -16,13 +16,14 @@ import numpy as np
 from gdjax.data.chunks import rows_of
 from gdjax.data.source import Totals, whole
 from gdjax.engine.cost import Cost
+from gdjax.engine.flipping import suits_flipping
 from gdjax.engine.job import Job
 from gdjax.pytree import Column, PyTree, Record, is_key, tree_bytes
 from gdjax.rules.selection import Pinned
 from gdjax.run.objective import batch_name
 from gdjax.run.problem import Origin, Problem
 from gdjax.run.step import begin, judge, move, review, solution
-from gdjax.run.tracing import closed_fingerprint
+from gdjax.run.tracing import Code, closed_fingerprint
 
 CACHED = 64  # blueprints, each with its compiled programs
 GRADIENT_PASSES = 3  # a loss with its gradient costs about this many evaluations of the loss
@@ -90,14 +91,28 @@ class Blueprint:
     @functools.cached_property
     def costs(self) -> tuple[Cost, Cost]:
         """Of a step when the runs of a tile share their batch, and when each has its own."""
-        problem, form = self.problem, self.problem.form
-        rows = 1 if self.data is None else form.sampler.batch_size if form.sampler else rows_of(self.data)
-        at_once = min(rows, form.chunk or rows)
-        code = problem.loss.traces[batch_name(self.data, at_once)].code
+        code, calls = self._step_loss
         first, count = len(jax.tree.leaves((self.run.x, self.run.riders))), len(jax.tree.leaves(self.data))
         shared = code.flags(code.arguments[:first] + code.arguments[first + count :])
-        times = GRADIENT_PASSES * -(-rows // at_once)
+        times = GRADIENT_PASSES * calls
         return Cost().add(code.jaxpr, shared, times), Cost().add(code.jaxpr, code.flags(code.arguments), times)
+
+    @functools.cached_property
+    def flips(self) -> bool:
+        """Whether a step is quicker with its matrices transposed. A search's memory, or a loop over chunks, is not."""
+        (code, calls), leaves = self._step_loss, jax.tree.leaves(self.run.x)
+        matrices = [var for var, leaf in zip(code.arguments, leaves) if leaf.ndim == 2]
+        shapes = {leaf.shape for leaf in jax.tree.leaves(self.run) if leaf.ndim == 2}
+        alike = shapes == {var.aval.shape for var in matrices}
+        return alike and calls == 1 and suits_flipping(code.jaxpr, code.flags(matrices))
+
+    @functools.cached_property
+    def _step_loss(self) -> tuple[Code, int]:
+        """The loss that a step calls, and how many times."""
+        form = self.problem.form
+        rows = 1 if self.data is None else form.sampler.batch_size if form.sampler else rows_of(self.data)
+        at_once = min(rows, form.chunk or rows)
+        return self.problem.loss.traces[batch_name(self.data, at_once)].code, -(-rows // at_once)
 
 
 def drafted(job: Job) -> tuple[Blueprint, list[Any]]:

@@ -137,9 +137,10 @@ class Fleet:
         blueprint, sampler = self.blueprint, self.job.problem.form.sampler
         data = blueprint.data
         batch_bytes = tree_bytes(data) // rows_of(data) * sampler.batch_size if sampler else 0
-        work = Work(runs, cohort, *blueprint.costs, blueprint.state_bytes, batch_bytes, blueprint.cohort_bytes)
+        sizes = blueprint.state_bytes, batch_bytes, blueprint.cohort_bytes
+        work = Work(runs, cohort, *blueprint.costs, *sizes, blueprint.flips)
         plan = make_plan(work, self.site.hardware, 1 if self.solo else self._width)
-        return dataclasses.replace(plan, fused=False) if self.site.sharded else plan
+        return dataclasses.replace(plan, fused=False, flipped=False) if self.site.sharded else plan
 
     @functools.cached_property
     def _record_shapes(self) -> PyTree:

@@ -22,6 +22,8 @@ TUNED = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_copy_insertion_use_region_analysis": True,  # spares copies of a rule's memory at each step
 }
+# Small products are then compiled in place, and a step's operations are not handed to threads that must first wake.
+ONE_CORE = {"xla_cpu_multi_thread_eigen": False, "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 LEVEL, NEW_EMITTERS = "xla_backend_optimization_level", "xla_cpu_use_fusion_emitters"
 KERNEL_SIZE = 3000  # operations; a larger kernel takes too long to compile
 KERNEL_OPERATIONS = ELEMENTWISE | ALONG_AXES | REARRANGING | CALLS | CONTROL
@@ -32,7 +34,7 @@ def compiler_options(plan: Plan, hot: bool = True) -> dict[str, Any]:
     if plan.backend != "cpu":
         return {}
     # Where library routines do the work, LLVM's costly passes gain nothing.
-    options = TUNED | ({LEVEL: 1} if plan.libraries else {LIBRARY_FUSIONS: ""})
+    options = TUNED | ({LEVEL: 1} if plan.libraries else {LIBRARY_FUSIONS: ""}) | (ONE_CORE if plan.one_core else {})
     return _known(options if hot else options | {LEVEL: 1, NEW_EMITTERS: False})
 
 

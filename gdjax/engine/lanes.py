@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Literal
 
 from gdjax.engine.primitives import ALONG_AXES, ELEMENTWISE, called_jaxpr, is_unrolled_product, scan_counts, spread
 from gdjax.engine.trigonometry import sine_or_cosine
+from gdjax.engine.walk import bound, walk
 from gdjax.pytree import PyTree, Record
 
 
@@ -74,24 +74,11 @@ def _wide(value: Value, width: int) -> Array:
 
 
 def _walk(closed: Any, inputs: Sequence[Value], width: int) -> list[Value]:
-    jaxpr = closed.jaxpr
-    known = dict(zip(jaxpr.constvars, (Value(const, False) for const in closed.consts))) | dict(
-        zip(jaxpr.invars, inputs)
-    )
-
-    def read(variables: Any) -> list[Value]:
-        return [Value(var.val, False) if isinstance(var, Literal) else known[var] for var in variables]
-
-    for eqn in jaxpr.eqns:
-        known.update(zip(eqn.outvars, _apply(eqn, read(eqn.invars), width)))
-    return read(jaxpr.outvars)
+    return walk(closed, inputs, functools.partial(_apply, width=width), functools.partial(Value, varies=False))
 
 
 def _apply(eqn: Any, values: list[Value], width: int) -> list[Value]:
-    def bind(*arrays: Any, **changes: Any) -> list[Any]:
-        outputs = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params | changes))
-        return outputs if eqn.primitive.multiple_results else [outputs]
-
+    bind = functools.partial(bound, eqn)
     if not any(value.varies for value in values):
         return [Value(output, False) for output in bind(*(value.array for value in values))]
     if (inner := called_jaxpr(eqn)) is not None:

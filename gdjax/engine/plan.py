@@ -21,6 +21,7 @@ INDEXED_STEPS = 32  # whose row numbers are found at once, when batches are too 
 TILE_STEP_NANOSECONDS = 12_000  # to dispatch the operations of one step that is not one kernel
 OWN_PRODUCT_LIMIT = 2**15  # multiplications a step, above which matrix routines beat written-out products
 PARALLEL_SIZE = 2**16  # entries, above which XLA gains by splitting one operation over cores
+PARALLEL_NANOSECONDS = 60_000  # of a step, above which waking other cores for its parts pays
 
 
 class Work(NamedTuple):
@@ -33,6 +34,7 @@ class Work(NamedTuple):
     state_bytes: int  # of one parked run
     batch_bytes: int  # of one minibatch, or 0
     data_bytes: int  # that each run needs for itself when nothing is shared
+    flips: bool = False  # whether its matrices are better stored transposed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Plan:
     libraries: bool  # whether XLA's CPU libraries take over products and reductions
     backend: str
     step_nanoseconds: float = dataclasses.field(compare=False)  # for a tile; a guess that only sizes the first calls
+    flipped: bool = False  # whether the runs' matrices are stored transposed
+    one_core: bool = False  # whether XLA should keep a tile to the thread that called it
 
     def leading(self, by_tile: bool = False) -> tuple[int, ...]:
         """The axes that a slab puts before one run's array. Those of length 1 are left out."""
@@ -57,7 +61,8 @@ class Plan:
 
     def __str__(self) -> str:
         layout = "" if self.width == 1 else f", run axis {'last' if self.axis else 'first'}"
-        return f"{self.backend}: tiles of {self.width}{layout}{', sharing batches' * (self.shares and self.width > 1)}"
+        layout += ", sharing batches" * (self.shares and self.width > 1) + ", matrices transposed" * self.flipped
+        return f"{self.backend}: tiles of {self.width}{layout}"
 
 
 def make_plan(work: Work, hardware: Hardware, width: int | None) -> Plan:
@@ -94,6 +99,7 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
     # Only a lone tile has idle cores to split a large gather over.
     room_ahead = GATHER_BYTES * (32 if not on_cpu else 4 if tiles == 1 else 1)
     rows_ahead = gather_bytes <= room_ahead // 16
+    step_nanoseconds = 300 + width * (cost.nanoseconds + 0.05 * work.state_bytes)
     return Plan(
         width=width,
         axis=axis if width > 1 else 0,
@@ -105,7 +111,9 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
         fused=on_cpu and (tiles >= hardware.workers or cost.largest * width <= PARALLEL_SIZE),
         libraries=axis == 0 and _suits_libraries(cost, width),
         backend=hardware.backend,
-        step_nanoseconds=300 + width * (cost.nanoseconds + 0.05 * work.state_bytes),
+        step_nanoseconds=step_nanoseconds,
+        flipped=on_cpu and work.flips and (axis == 0 or width == 1),
+        one_core=on_cpu and step_nanoseconds < PARALLEL_NANOSECONDS,
     )
 
 

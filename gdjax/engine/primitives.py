@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from jax import lax
 from jax.extend.core import Literal
 
 
@@ -15,12 +16,12 @@ def _names(text: str) -> frozenset[str]:
 
 TRANSCENDENTAL = _names(
     "acos acosh asin asinh atan atan2 atanh cbrt cos cosh digamma erf erf_inv erfc exp exp2 expm1 lgamma log log1p "
-    "logistic pow rsqrt sin sinh sqrt tan tanh"
+    "log2 logistic pow rsqrt sin sinh sqrt tan tanh"
 )
 ELEMENTWISE = TRANSCENDENTAL | _names(
-    "abs add add_any and ceil clamp complex conj convert_element_type copy div eq floor ge gt imag integer_pow "
-    "is_finite le lt max min mul ne neg nextafter not or real reduce_precision rem round select_n shift_left "
-    "shift_right_arithmetic shift_right_logical sign square stop_gradient sub xor"
+    "abs add add_any and ceil clamp complex conj convert_element_type copy div eq floor fma fmuladd ge gt imag "
+    "integer_pow is_finite le lt max min mul ne neg nextafter not one_minus_square or real reduce_precision rem round "
+    "select_n shift_left shift_right_arithmetic shift_right_logical sign square stop_gradient sub xor"
 )
 # These name the axes that they work on, counting from the front, and keep the others.
 ALONG_AXES = _names(
@@ -33,6 +34,7 @@ FACTORIZATIONS = _names("cholesky eig eigh geqrf hessenberg lu qr schur svd tria
 CONTROL = _names("cond scan while")
 
 SMALL_PRODUCT = 1024  # multiplications, below which a product with a shared matrix is written out
+MOST_CLASSES = 256
 
 
 def called_jaxpr(eqn: Any) -> Any:
@@ -51,6 +53,22 @@ def multiplications(eqn: Any) -> int:
 def is_unrolled_product(eqn: Any, both_vary: bool) -> bool:
     """With the run axis last, whether a product is written as a multiply and a sum."""
     return both_vary or multiplications(eqn) <= SMALL_PRODUCT
+
+
+def is_pick(eqn: Any) -> bool:
+    """Whether it takes one entry from each short row, as a cross-entropy takes the label's."""
+    if eqn.primitive.name != "gather":
+        return False
+    (source, indices), numbers = (var.aval for var in eqn.invars), eqn.params["dimension_numbers"]
+    last = source.ndim - 1
+    rows = tuple(range(last))
+    return (
+        tuple(numbers) == ((), (last,), (last,), rows, rows)
+        and indices.size == math.prod(source.shape[:-1])
+        and source.shape[-1] <= MOST_CLASSES
+        and source.dtype.name in ("float32", "float64")
+        and eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    )
 
 
 def scan_counts(eqn: Any) -> tuple[int, int]:

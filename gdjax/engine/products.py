@@ -1,4 +1,4 @@
-"""Rewrites a loss's matrix products and small convolutions in the forms that XLA runs fastest on a CPU."""
+"""Rewrites a loss's matrix products, small convolutions and label picks in the forms that a CPU runs fastest."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal
 
+from gdjax.engine.primitives import is_pick
+from gdjax.engine.walk import bound, walk
 from gdjax.run.objective import Loss
 from gdjax.run.tracing import Code, Traced, equations
 
@@ -25,30 +27,32 @@ def with_products(loss: Loss) -> Loss:
 
 def _rewritten(traced: Traced) -> Traced:
     jaxpr = traced.code.jaxpr
-    if not any(_is_matrix_product(eqn) or _is_small_convolution(eqn) for eqn in equations(jaxpr)):
+    if not any(_is_matrix_product(eqn) or _is_small_convolution(eqn) or is_pick(eqn) for eqn in equations(jaxpr)):
         return traced
     closed = jax.make_jaxpr(lambda *inputs: _evaluate(jaxpr, inputs))(*(var.aval for var in jaxpr.invars))
     return traced.replace(code=Code(closed.jaxpr, traced.code.out_tree), consts=[*closed.consts, *traced.consts])
 
 
 def _evaluate(jaxpr: Any, inputs: Any) -> list[Any]:
-    known = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs))
+    return walk(jaxpr, inputs, _apply, lambda array: array)
 
-    def read(variables: Any) -> list[Any]:
-        return [var.val if isinstance(var, Literal) else known[var] for var in variables]
 
-    for eqn in jaxpr.eqns:
-        if _is_matrix_product(eqn):
-            outputs = [_product(_subscripts(eqn), *read(eqn.invars))]
-        elif _is_small_convolution(eqn):
-            outputs = [_as_product(eqn, *read(eqn.invars))]
-        elif eqn.primitive.name == "jit":
-            outputs = _evaluate(eqn.params["jaxpr"].jaxpr, [*eqn.params["jaxpr"].consts, *read(eqn.invars)])
-        else:
-            outputs = eqn.primitive.bind(*read(eqn.invars), **eqn.primitive.get_bind_params(eqn.params))
-            outputs = outputs if eqn.primitive.multiple_results else [outputs]
-        known.update(zip(eqn.outvars, outputs))
-    return read(jaxpr.outvars)
+def _apply(eqn: Any, arrays: list[Any]) -> list[Any]:
+    if _is_matrix_product(eqn):
+        return [_product(_subscripts(eqn), *arrays)]
+    if _is_small_convolution(eqn):
+        return [_as_product(eqn, *arrays)]
+    if is_pick(eqn):
+        return [_as_mask(eqn, *arrays)]
+    return _evaluate(eqn.params["jaxpr"], arrays) if eqn.primitive.name == "jit" else bound(eqn, *arrays)
+
+
+def _as_mask(eqn: Any, source: Array, indices: Array) -> Array:
+    """Its gradient is a select, which XLA fuses with its neighbours, and not a scatter."""
+    wanted = indices.reshape(source.shape[:-1])
+    chosen = wanted[..., None] == lax.broadcasted_iota(np.int32, source.shape, source.ndim - 1)
+    picked = jnp.where(chosen, source, 0).sum(axis=-1)
+    return jnp.where(chosen.any(axis=-1), picked, eqn.params["fill_value"]).reshape(eqn.outvars[0].aval.shape)
 
 
 def _is_matrix_product(eqn: Any) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from gdjax.engine.blueprint import Blueprint, Slot, Varies
+from gdjax.engine.flipping import Flipped, flipping, is_flipped, unflip
 from gdjax.engine.kernel import compiler_options, fuse
 from gdjax.engine.lanes import Lanes, is_lanes, lift
 from gdjax.engine.plan import Plan
@@ -130,6 +131,10 @@ class Programs:
         def lanes(array: Array) -> Any:
             return array if plan.width == 1 else Lanes(jnp.moveaxis(array, 0, plan.axis))
 
+        def stored(array: Array) -> Any:
+            is_matrix = array.ndim == 2 + (plan.width > 1)
+            return Flipped(lanes(array.mT)) if plan.flipped and is_matrix else lanes(array)
+
         def leaf(slot: Slot, array: Array) -> Any:
             shared = slot.varies == Varies.NEVER or self.by_tile(slot)
             return slot.restored(array) if shared else lanes(slot.restored(array))
@@ -147,9 +152,10 @@ class Programs:
             problem = problem.replace(**tuned)
         if problem.streamed:
             problem = problem.replace(data=problem.data.replace(block=block, totals=jax.tree.map(lanes, totals)))
-        run = jax.tree.structure(blueprint.run).unflatten(map(lanes, state)) if state else None
-        wrappers = (functools.partial(lift, axis=plan.axis), functools.partial(fuse, plan=plan))
+        run = jax.tree.structure(blueprint.run).unflatten(map(stored, state)) if state else None
+        wrappers = (lambda function: lift(flipping(function), plan.axis), functools.partial(fuse, plan=plan))
         loop = Loop(problem, *wrappers, gathered=plan.gathered, rows_ahead=plan.rows_ahead, burst=plan.burst)
         controls = Controls(numbers[0], numbers[1], numbers[2], numbers[3], numbers[4:])
         outputs = stage.function(Tile(loop, origin, run, controls, lanes(jnp.zeros(plan.width, bool))), *stage.options)
-        return jax.tree.map(runs_first, outputs, is_leaf=lambda node: isinstance(node, Lanes | Stacked))
+        outputs = jax.tree.map(runs_first, outputs, is_leaf=lambda node: isinstance(node, Lanes | Stacked))
+        return jax.tree.map(unflip, outputs, is_leaf=is_flipped)

@@ -16,7 +16,7 @@ from jax.extend.core import Literal, find_top_trace, jaxprs_in_params
 
 from gdjax.pytree import PyTree, Record, field, is_key, one_run, static
 
-CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _inner_fingerprints: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
 
@@ -25,7 +25,7 @@ class Code:
 
     def __init__(self, jaxpr: Any, out_tree: Any, derivative: Hashable = None) -> None:
         self.fingerprint = (fingerprint(jaxpr), out_tree, derivative)
-        self.arguments, self.out_tree = list(jaxpr.invars), out_tree
+        self.arguments, self.out_tree, self.derivative = list(jaxpr.invars), out_tree, derivative
         # Captured arrays become the first inputs, so that none stays attached.
         inputs, info = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info._replace(arg_names=None)
         self.jaxpr = jaxpr.replace(constvars=[], invars=inputs, debug_info=info)
@@ -81,14 +81,19 @@ def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool =
     # The new lambda keeps JAX from answering with an earlier trace of the same function.
     closed, shapes = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*args)
     traced = Traced(Code(closed.jaxpr, jax.tree.structure(shapes)), [_plain(const) for const in closed.consts])
-    if not differentiated or not any(eqn.primitive.name in CUSTOM_RULES for eqn in equations(closed.jaxpr)):
+    rules = differentiated and CUSTOM_RULES & {eqn.primitive.name for eqn in equations(closed.jaxpr)}
+    if not rules:
         return traced
 
     # A custom derivative is Python code that the jaxpr does not show, and the user may have edited it.
     def loss(first: PyTree, consts: list[Any], *rest: PyTree) -> Any:
         return traced.replace(consts=consts)(first, *rest)[0]
 
-    gradient = jax.make_jaxpr(jax.grad(loss))(args[0], traced.consts, *args[1:])
+    def forward(first: PyTree, *rest: PyTree) -> Any:
+        return jax.jvp(lambda first: loss(first, *rest), (first,), (first,))
+
+    derivative = jax.grad(loss) if "custom_vjp_call" in rules else forward  # which is traced three times as quickly
+    gradient = jax.make_jaxpr(derivative)(args[0], traced.consts, *args[1:])
     if any(isinstance(const, jax.core.Tracer) for const in gradient.consts):
         # A rule closes over an argument, which only a new call of the function itself can supply.
         return traced.replace(gradient=trace(jax.value_and_grad(lambda *inputs: function(*inputs)[0]), *args))

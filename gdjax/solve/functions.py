@@ -136,8 +136,9 @@ def trace_loss(
     traces = dict(known or {})
     for batch in batches:
         if (name := batch_name(batch)) not in traces:
+            seen = any(traced.code.derivative for traced in traces.values())  # one shape shows an edited derivative
             try:
-                traces[name] = signature.trace(loss, batch, differentiated=True)
+                traces[name] = signature.trace(loss, batch, differentiated=not seen)
             except Exception as error:
                 if traces:
                     error.add_note(

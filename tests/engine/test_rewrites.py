@@ -43,6 +43,18 @@ def test_products_and_convolutions(operation, shapes):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)
 
 
+def test_picking_a_label_needs_no_scatter():
+    scores = np.float32([[1, 2, -np.inf], [4, np.nan, 6], [7, 8, 9], [1, 1, 1], [2, 2, 2]])
+
+    def picked(scores):
+        return jnp.take_along_axis(scores, np.int32([[1], [-1], [0], [3], [-4]]), axis=1)
+
+    (rewritten,) = with_products(Loss({"": trace(picked, scores)}, [], "mean")).traces.values()
+    assert "gather" not in {eqn.primitive.name for eqn in equations(rewritten.code.jaxpr)}
+    np.testing.assert_array_equal(rewritten(scores), [[2], [6], [7], [np.nan], [np.nan]])
+    np.testing.assert_array_equal(*(jax.jacrev(f)(scores) for f in (lambda a: rewritten(a), picked)))
+
+
 @pytest.mark.parametrize("name", ["sin", "cos"])
 def test_sine_and_cosine(name):
     function, rng = jax.jit(lambda x: sine_or_cosine(name, x)), np.random.default_rng(0)

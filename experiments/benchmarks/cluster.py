@@ -52,20 +52,24 @@ def _starts(runs: int) -> np.ndarray:
 
 
 def alone() -> dict[str, float]:
-    rungs = 8
-    keep_all = gd.SuccessiveHalving(first=2.0**-rungs, at_least=FEW)  # so its rungs only add rounds
+    rounds = 16
+
+    def in_rounds() -> gd.Runs:
+        with mock.patch("gdjax.engine.pacing.Pace.round_steps", lambda *_: rounds):
+            return sweep(FEW, rounds**2 - 1)
+
     calls = {
         "long": lambda: sweep(MANY, STEPS),
         "one step": lambda: sweep(MANY, 1),
-        "one round": lambda: sweep(FEW, 2**rungs),
-        "rounds": lambda: sweep(FEW, 2**rungs, prune=keep_all),
+        "one round": lambda: sweep(FEW, rounds**2 - 1),
+        "rounds": in_rounds,
     }
     seconds = warm(calls, 5)
     return {
         "one_device": seconds["long"],
         "step": (seconds["long"] - seconds["one step"]) / (MANY * (STEPS - 1)),
         "table": seconds["one step"] / MANY,
-        "round": (seconds["rounds"] - seconds["one round"]) / (rungs + 1),  # one rung only measures
+        "round": (seconds["rounds"] - seconds["one round"]) / (rounds - 1),
     }
 
 

@@ -62,8 +62,7 @@ class Store:
             return 0
         about = self._read("about")
         for fleet, known in zip(fleets, about["groups"], strict=True):
-            plans = [(step, Plan(**plan)) for step, plan in known["plans"]]
-            fleet.plans = plans if plans[0][1].backend == fleet.plans[0][1].backend else fleet.plans
+            fleet.plan = Plan(**known["plan"]) if known["plan"]["backend"] == fleet.plan.backend else fleet.plan
             fleet.spacing = Spacing(*known["spacing"])
         return int(about["rungs"])
 
@@ -97,9 +96,7 @@ class Store:
             raise ValueError(f"The checkpoint in {self._folder} is damaged, and was left as it is: {error}") from error
 
     def save_if_due(self, fleets: Sequence[Fleet], rungs: int) -> None:
-        if time.monotonic() - self._saved_at >= self.every and any(
-            (f.live & (f.clock < f.job.budget)).any() for f in fleets
-        ):
+        if time.monotonic() - self._saved_at >= self.every and any(fleet.unfinished.any() for fleet in fleets):
             self.save(fleets, rungs)
 
     def save(self, fleets: Sequence[Fleet], rungs: int) -> None:
@@ -108,8 +105,7 @@ class Store:
         if self._team.rank or self._saved_clocks == (clocks := _clocks(fleets)):
             return
         began = time.monotonic()
-        plans = [[(step, dataclasses.asdict(plan)) for step, plan in fleet.plans] for fleet in fleets]
-        groups = [{"plans": plan, "spacing": fleet.spacing} for fleet, plan in zip(fleets, plans)]
+        groups = [{"plan": dataclasses.asdict(fleet.plan), "spacing": fleet.spacing} for fleet in fleets]
         arrays = {str(i): {k: a for k, a in fleet.arrays().items() if a.size} for i, fleet in enumerate(fleets)}
         for index, fleet in enumerate(fleets):
             arrays[str(index)]["steps"] = np.ravel(fleet.state.tree.steps)
@@ -171,7 +167,7 @@ def _first_losses(fleet: Fleet) -> np.ndarray:
     """Of the first few runs. Those of streamed data cannot be had so quickly, and match nothing."""
     if fleet.job.source is not None:
         return np.array([-np.inf])
-    count = min(fleet.job.runs, fleet.job.cohort, fleet.plans[-1][1].width)
+    count = min(fleet.job.runs, fleet.job.cohort, fleet.plan.width)
     voyage = Voyage(fleet, fleet.slabs(np.arange(count))[0], -1).board(fleet.site.lanes[0])
     voyage.advance(0, lambda: False)
     assert voyage.run is not None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
@@ -16,7 +17,7 @@ from gdjax.engine.blueprint import blueprint_of
 from gdjax.engine.job import Job
 from gdjax.engine.pacing import Pace
 from gdjax.engine.parking import Slab, Solo, Table, slabs_of
-from gdjax.engine.plan import Plan, Work, filled, make_plan
+from gdjax.engine.plan import Plan, Work, make_plan
 from gdjax.engine.programs import Programs
 from gdjax.engine.site import Site
 from gdjax.engine.spacing import spacing_of
@@ -25,28 +26,29 @@ from gdjax.pytree import Column, PyTree, tree_bytes
 from gdjax.run.outcome import Outcome, conclude, judged_status
 from gdjax.run.status import RUNNING
 
-REPLAN_SECONDS = 0.02  # of estimated waste, below which a narrower plan is not worth compiling
 RESIDENT_BYTES = 2**12  # a larger shared array is put on each device once, and not sent with every call
 
 
 class Fleet:
-    def __init__(self, job: Job, site: Site, width: int | None, solo: bool = False) -> None:
-        self.job, self.site, self.solo, self._width = job, site, solo, width
+    def __init__(self, job: Job, site: Site, width: int | None, solo: bool = False, together: float = 1) -> None:
+        """`together` is the share of the runs that will be live at once, for most of the time."""
+        self.job, self.site, self.solo = job, site, solo
         self.blueprint, self._leaves = blueprint_of(job)
-        self.plans: list[tuple[int, Plan]] = [(-1, self._plan(job.runs, job.cohort))]  # each from the step after
-        self.spacing = spacing_of(job, self.blueprint, self.plans[0][1].width)
+        self.plan = self._plan(math.ceil(together * job.runs), math.ceil(together * job.cohort), 1 if solo else width)
+        if together < 1:  # every run begins, and that takes fewer calls in slabs of the usual size
+            self.plan = dataclasses.replace(self.plan, tiles=self._plan(job.runs, job.cohort, self.plan.width).tiles)
+        self.spacing = spacing_of(job, self.blueprint, self.plan.width)
         self._resident: dict[Any, list[Any]] = {}
         self.stages, self.pace = stages_of(job), Pace()
 
     @property
     def programs(self) -> Programs:
-        return Programs.of(self.blueprint, self.plans[-1][1])
+        return Programs.of(self.blueprint, self.plan)
 
     @property
     def needs_solitude(self) -> bool:
         """jaxlib hands a batch of factorizations to XLA's threads and waits on one of them, so two at once can hang."""
-        plan = self.plans[0][1]
-        return plan.backend == "cpu" and plan.width * self.blueprint.costs[0].factorizations > 1
+        return self.plan.backend == "cpu" and self.plan.width * self.blueprint.costs[0].factorizations > 1
 
     @property
     def bytes_needed(self) -> tuple[int, int]:
@@ -60,7 +62,7 @@ class Fleet:
         self.marks = self.spacing.marks(self.job.budget)
         self.clock, self.status = np.full(runs, -1, np.int32), np.full(runs, RUNNING, np.int32)
         self.pruned, self.concluded = np.zeros(runs, bool), np.zeros(runs, bool)
-        self.rung_cost = np.full(runs, np.nan)  # what pruning measured at the last rung
+        self.rung_cost = np.full(runs, np.nan)  # what pruning measured at the first rung
         self.state = (Solo if self.solo else Table)(self.blueprint.run, runs)
         self.records = jax.tree.map(lambda a: np.zeros((runs, len(self.marks), *a.shape), a.dtype), self._record_shapes)
         self.outcomes: Table | None = None
@@ -96,31 +98,19 @@ class Fleet:
         return (self.status == RUNNING) & ~self.pruned
 
     @property
+    def unfinished(self) -> np.ndarray:
+        """The runs that have steps left to take, pruned or not."""
+        return (self.status == RUNNING) & (self.clock < self.job.budget)
+
+    @property
     def unmeasured(self) -> np.ndarray:
         """The runs that have moved since their outcome was last measured."""
         return ~self.concluded & (self.outcomes is not None)
 
-    def narrow(self, step: int) -> None:
-        """After pruning at `step`, takes a new plan if the runs that are left would half fill their tiles."""
-        rows = np.flatnonzero(self.live)
-        if not len(rows) or self._width:
-            return
-        plan, workers = self.plans[-1][1], self.site.hardware.workers
-        cohort = -(-len(rows) // len(np.unique(rows // self.job.cohort)))
-        together = min(cohort if plan.shares else len(rows), -(-len(rows) // workers))
-        idle = 1 - filled(together, plan.width)
-        seconds = 1e-9 * plan.step_nanoseconds * (self.job.budget - step) * -(-together // plan.width)
-        if (
-            idle >= 0.4
-            and idle * seconds >= REPLAN_SECONDS
-            and (better := self._plan(len(rows), cohort)).width < plan.width
-        ):
-            self.plans.append((step, better))
-
     def slabs(self, rows: np.ndarray) -> list[Slab]:
         if self.solo or not len(rows):
-            return [Slab(rows[None], self.plans[-1][1])] * len(rows)
-        return slabs_of(rows, self.job.cohort, self.plans[-1][1], len(self.site.lanes))
+            return [Slab(rows[None], self.plan)] * len(rows)
+        return slabs_of(rows, self.job.cohort, self.plan, len(self.site.lanes))
 
     def leaves_on(self, device: Any) -> list[Any]:
         return self._resident[device]
@@ -133,13 +123,13 @@ class Fleet:
         outcome = conclude(self.job.problem, self.state.tree)
         return outcome._replace(status=judged_status(outcome, self.state.tree.first_loss))
 
-    def _plan(self, runs: int, cohort: int) -> Plan:
+    def _plan(self, runs: int, cohort: int, width: int | None) -> Plan:
         blueprint, sampler = self.blueprint, self.job.problem.form.sampler
         data = blueprint.data
         batch_bytes = tree_bytes(data) // rows_of(data) * sampler.batch_size if sampler else 0
         sizes = blueprint.state_bytes, batch_bytes, blueprint.cohort_bytes
         work = Work(runs, cohort, *blueprint.costs, *sizes, blueprint.flips)
-        plan = make_plan(work, self.site.hardware, 1 if self.solo else self._width)
+        plan = make_plan(work, self.site.hardware, width)
         return dataclasses.replace(plan, fused=False, flipped=False) if self.site.sharded else plan
 
     @functools.cached_property

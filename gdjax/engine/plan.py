@@ -99,6 +99,7 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
     # Only a lone tile has idle cores to split a large gather over.
     room_ahead = GATHER_BYTES * (32 if not on_cpu else 4 if tiles == 1 else 1)
     rows_ahead = gather_bytes <= room_ahead // 16
+    flipped = on_cpu and work.flips and (axis == 0 or width == 1)
     step_nanoseconds = 300 + width * (cost.nanoseconds + 0.05 * work.state_bytes)
     return Plan(
         width=width,
@@ -109,10 +110,10 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
         rows_ahead=rows_ahead,
         burst=1 if on_cpu else 16,
         fused=on_cpu and (tiles >= hardware.workers or cost.largest * width <= PARALLEL_SIZE),
-        libraries=axis == 0 and _suits_libraries(cost, width),
+        libraries=(axis == 0 or flipped) and _suits_libraries(cost, width, flipped),
         backend=hardware.backend,
         step_nanoseconds=step_nanoseconds,
-        flipped=on_cpu and work.flips and (axis == 0 or width == 1),
+        flipped=flipped,
         one_core=on_cpu and step_nanoseconds < PARALLEL_NANOSECONDS,
     )
 
@@ -140,9 +141,9 @@ def _vector_width(work: Work, hardware: Hardware) -> int:
     return _quickest(work, hardware, [*[8] * (work.cost.nanoseconds >= 50), *range(least, width + 33, 16)], overhead=16)
 
 
-def _suits_libraries(cost: Cost, width: int) -> bool:
+def _suits_libraries(cost: Cost, width: int, flipped: bool) -> bool:
     products = MULTIPLICATION * (cost.shared_products + cost.own_products)
-    multiplies = products + cost.awkward > cost.elementwise and width * products > 1e3
+    multiplies = (flipped or products + cost.awkward > cost.elementwise) and width * products > 1e3
     return multiplies or (width * cost.largest >= 2**12 and not cost.sums_short_rows)
 
 

@@ -18,10 +18,12 @@ FORMAT = "{percentage:3.0f}%|{bar:20}| {elapsed}<{remaining}{postfix}"
 
 
 class Progress:
-    def __init__(self, fleets: Sequence[Fleet], wanted: bool | None) -> None:
+    def __init__(self, fleets: Sequence[Fleet], wanted: bool | None, share: float) -> None:
+        """`share` is the part of the budgeted steps that is expected to be taken."""
         watched = bool(sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
         self._fleets, self._shown = fleets, watched if wanted is None else wanted
         self._due = time.monotonic() + (0 if wanted else DELAY)
+        self._share = share
         self._bar: Any = None
 
     def update(self) -> None:
@@ -30,21 +32,23 @@ class Progress:
 
     def close(self) -> None:
         if self._bar is not None:
-            self._draw()
+            self._draw(last=True)
             self._bar.close()
 
-    def _draw(self) -> None:
+    def _draw(self, last: bool = False) -> None:
         self._due = time.monotonic() + INTERVAL
         total = done = live = failed = runs = 0
         best = np.inf
         for fleet in self._fleets:
             budget, sound = fleet.job.budget, fleet.status < Status.DIVERGED
             going = fleet.live & (fleet.clock < budget)
-            total, runs = total + (budget + 1) * len(going), runs + len(going)
-            done += int(np.where(going, fleet.clock, budget).sum(dtype=np.int64)) + len(going)
+            each = int(self._share * budget)
+            total, runs = total + (each + 1) * len(going), runs + len(going)
+            done += int(np.maximum(fleet.clock, np.where(fleet.unfinished, -1, each)).sum(dtype=np.int64)) + len(going)
             live, failed = live + int(going.sum()), failed + int((~sound).sum())
             if (begun := sound & (fleet.clock >= 0)).any():
                 best = min(best, np.ravel(fleet.state.tree.loss)[begun].min())
+        done = total if last and not live else min(done, total)
         self._bar = self._bar or tqdm(total=total, initial=done, bar_format=FORMAT, smoothing=0)
         self._bar.n = done
         found = f"{'best ' * (runs > 1)}{'batch ' * self._fleets[0].job.problem.form.noisy}loss {best:.4g}"

@@ -31,15 +31,15 @@ EXCHANGE_SECONDS = 10.0  # between processes, after which the live runs are deal
 
 class Rung(NamedTuple):
     limits: Sequence[int]  # a step for each fleet
-    act: Callable[[Sequence[Fleet]], None]  # may prune runs and change plans, once every run has been measured there
+    act: Callable[[Sequence[Fleet]], None]  # may prune runs or recall them, once every run has been measured there
 
 
 class Scheduler:
-    def __init__(self, fleets: Sequence[Fleet], team: Team, started: float, progress: bool | None) -> None:
+    def __init__(self, fleets: Sequence[Fleet], team: Team, started: float, progress: Progress) -> None:
         self.fleets, self.team, self.site = fleets, team, fleets[0].site
         self.halts = [0] * len(fleets)  # the status of runs that were stopped from outside; all processes agree on it
         self._started, self._interrupted = started, False
-        self._progress = Progress(fleets, progress if team.rank == 0 else False)
+        self._progress = progress
         self._store: Store | None = None
         self._rungs_passed = 0
         self._one_at_a_time = any(fleet.needs_solitude for fleet in fleets)
@@ -75,7 +75,6 @@ class Scheduler:
             self._conclude()
             act(self.fleets)
             self._rungs_passed += 1
-            self._compile()
         else:
             self._advance([fleet.job.budget for fleet in self.fleets])
         self._conclude()

@@ -40,7 +40,7 @@ class Team:
             if self.size == 1:
                 owners.append(mask.astype(np.int8) - 1)
                 continue
-            tiles = dealt + (np.cumsum(mask) - 1) // fleet.plans[-1][1].width
+            tiles = dealt + (np.cumsum(mask) - 1) // fleet.plan.width
             owners.append(np.where(mask, tiles % self.size, -1))
             dealt = tiles[-1] + 1
         return owners

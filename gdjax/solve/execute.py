@@ -13,7 +13,8 @@ from gdjax.engine.checkpoint import Store
 from gdjax.engine.fleet import Fleet
 from gdjax.engine.harvest import harvest
 from gdjax.engine.job import Job
-from gdjax.engine.scheduler import Rung, Scheduler
+from gdjax.engine.progress import Progress
+from gdjax.engine.scheduler import Scheduler
 from gdjax.engine.site import undebugged
 from gdjax.engine.team import Team
 from gdjax.run.metrics import ranking_metric
@@ -21,6 +22,7 @@ from gdjax.run.result import Remarks, Result
 from gdjax.run.status import Status
 from gdjax.run.stopping import GradNorm, LossBelow, Plateau
 from gdjax.solve.call import Execution
+from gdjax.solve.pruning import Contest
 
 T = TypeVar("T")
 
@@ -39,9 +41,13 @@ class Executed(NamedTuple):
 
 
 @undebugged()
-def execute(fleets: Sequence[Fleet], execution: Execution, rungs: Sequence[Rung] = (), pruning: Any = None) -> Executed:
-    team = Team([fleet.job for fleet in fleets])
-    scheduler = Scheduler(fleets, team, execution.started, execution.progress)
+def execute(fleets: Sequence[Fleet], execution: Execution, contest: Contest | None = None) -> Executed:
+    team, pruning = Team([fleet.job for fleet in fleets]), contest and contest.policy
+    rungs = contest.rungs([fleet.job.budget for fleet in fleets]) if contest else []
+    progress = Progress(
+        fleets, execution.progress if team.rank == 0 else False, contest.expected_share if contest else 1
+    )
+    scheduler = Scheduler(fleets, team, execution.started, progress)
     with contextlib.ExitStack() as stack:
         for source in filter(None, (fleet.job.source for fleet in fleets)):
             stack.callback(source.close)

@@ -1,9 +1,8 @@
-"""Stops the runs that are least likely to win, early."""
+"""Spends a sweep's steps on the settings that are most likely to win."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -14,72 +13,128 @@ from gdjax.engine.scheduler import Rung
 from gdjax.pytree import as_count, as_number
 from gdjax.solve.coordinates import Coordinates
 from gdjax.solve.ranking import Standings, comparable_metric, costs_of, standings
+from gdjax.solve.surrogate import predicted, quantiles
+
+RECALLS = 2
+SCOUTED = 0.65  # of the settings, best first; the rest are hardly ever winners
 
 
 @dataclasses.dataclass(frozen=True)
 class SuccessiveHalving:
-    """Successive halving (Jamieson and Talwalkar 2016) that also keeps the settings which are catching up.
+    """Successive halving (Jamieson and Talwalkar 2016) that goes back for the winners it would have lost.
 
-    The first cut is at the share `first` of the budget. Each keeps one setting in `factor`, but never fewer than
-    `at_least`, and the next is `factor` times as far. Half the places go to the settings that are best now. The rest
-    go to those that would reach the leader's value soonest at their pace since the rung before, because a high rate
-    often leads early and loses in the end. A rung at `first / factor` only measures, to give the first cut a pace.
+    Every setting is measured at the share `first` of its budget, and paused. A fast start says little of the end, so
+    the ones that go on are spread from the best to the middling. They are halved at half of the budget. Then, twice,
+    the paused settings most like those that ended best are recalled, and run to the end.
 
+    Each of these three rounds finishes as many settings as `share` of all the steps allows, and `at_least` so many.
     A setting is judged by the mean of `metric` over the axes `over`; if there are no other axes, each run is judged
-    alone. The defaults take about a third of the steps. `first=1/16` takes a fifth, and loses the winner more often.
+    alone.
     """
 
     metric: str | None = None
     over: str | tuple[str, ...] = "seed"
-    first: float = 1 / 8
-    factor: float = 2
+    share: float = 1 / 5
+    first: float = 1 / 64
     at_least: int = 4
 
     def __post_init__(self) -> None:
-        as_number("SuccessiveHalving's first", self.first, lambda v: (v > 0) & (v < 1), "above 0 and below 1")
-        as_number("SuccessiveHalving's factor", self.factor, lambda v: v >= 1.1, "at least 1.1")
+        as_number("SuccessiveHalving's share", self.share, lambda v: (v > 0) & (v < 1), "above 0 and below 1")
+        below = min(self.share, 1 / 2)
+        as_number("SuccessiveHalving's first", self.first, lambda v: (v > 0) & (v < below), f"between 0 and {below:g}")
         as_count("SuccessiveHalving's at_least", self.at_least)
 
-    def rungs(self, coords: Coordinates, signs: Mapping[str, int], budgets: Sequence[int]) -> list[Rung]:
-        over = coords.named(self.over)
+
+class Contest:
+    """One sweep's pruning. All that it learns is kept in the fleets, so a checkpoint holds it."""
+
+    def __init__(self, policy: SuccessiveHalving, coords: Coordinates, signs: Mapping[str, int]) -> None:
+        over = coords.named(policy.over)
         over = over if len(over) < len(coords) else []
-        metric = comparable_metric(self.metric, signs, coords, over)
-        groups = coords.groups(name for name in coords if name not in over)
-        cuts = math.ceil(-math.log(self.first, self.factor) - 1e-9)
-        act = functools.partial(self._act, groups, metric, signs[metric])
-        return [Rung([self._step(k, budget) for budget in budgets], functools.partial(act, k)) for k in range(cuts + 1)]
+        self.policy, self._metric = policy, comparable_metric(policy.metric, signs, coords, over)
+        self._sign, judged = signs[self._metric], [name for name in coords if name not in over]
+        _, firsts, self._setting = np.unique(coords.groups(judged), return_index=True, return_inverse=True)
+        telling = [name for name in coords.varying() if name in judged and name not in coords.numbered]
+        self._places = [quantiles(coords.levels(name)[1][firsts]) for name in telling]
+        self._settings = len(firsts)
+        self._round_cost = RECALLS + 1.5 - (RECALLS + 2) * policy.first  # in budgets, for each place in a round
 
-    def _step(self, rung: int, budget: int) -> int:
-        return math.ceil(self.first * self.factor ** (rung - 1) * budget)
+    @property
+    def together(self) -> float:
+        """The share of the runs that a round finishes."""
+        return min(1, self._round_size(self._settings) / self._settings)
 
-    def _act(self, groups: np.ndarray, metric: str, sign: int, rung: int, fleets: Sequence[Fleet]) -> None:
-        before = np.concatenate([fleet.rung_cost for fleet in fleets])
+    @property
+    def expected_share(self) -> float:
+        return min(1, self.policy.first + self._round_cost * self.together)
+
+    def rungs(self, budgets: Sequence[int]) -> list[Rung]:
+        acts = [(self.policy.first, self._scout), (1 / 2, self._halve), *[(1, self._recall)] * RECALLS]
+        return [Rung([math.ceil(share * budget) for budget in budgets], act) for share, act in acts]
+
+    def _round_size(self, sound: int) -> int:
+        """Settings that have failed at once would cost a full sweep nothing, so they earn no steps."""
+        spare = self.policy.share * sound - self.policy.first * self._settings
+        return max(self.policy.at_least, int(spare / self._round_cost))
+
+    def _scout(self, fleets: Sequence[Fleet]) -> None:
         for fleet in fleets:
-            outcome = fleet.outcome
-            fleet.rung_cost[:] = costs_of(outcome.values[metric], sign, outcome.status)
-        if rung == 0:
+            fleet.rung_cost[:] = self._costs(fleet)
+        early = self._standings([fleet.rung_cost for fleet in fleets])
+        order = early.order[self._with([fleet.unfinished for fleet in fleets])[early.order]]
+        count = min(len(order), 2 * self._round_size(len(early.order)))
+        self._only(order[np.linspace(0, max(SCOUTED * (len(order) - 1), count - 1), count).astype(int)], fleets)
+
+    def _halve(self, fleets: Sequence[Fleet]) -> None:
+        early, now = self._early_and_now(fleets)
+        order = now.order[self._with([fleet.unfinished & ~fleet.pruned for fleet in fleets])[now.order]]
+        self._only(_survivors(order, now, early.mean - now.mean, self._round_size(len(early.order))), fleets)
+
+    def _recall(self, fleets: Sequence[Fleet]) -> None:
+        early, now = self._early_and_now(fleets)
+        paused = self._with([fleet.pruned for fleet in fleets])
+        waiting = early.order[paused[early.order]]
+        halved = self._with([f.pruned & (f.clock > math.ceil(self.policy.first * f.job.budget)) for f in fleets])
+        ended, outcomes = ~paused & (early.failed < 1), np.ones(self._settings)
+        if len(waiting) and ended.any():
+            outcomes[ended] = quantiles(_merits(now)[ended])
+            features, known = np.transpose([quantiles(_merits(early)), *self._places]), ended | halved
+            waiting = waiting[np.argsort(predicted(features[known], outcomes[known], features[waiting]), kind="stable")]
+        self._only(waiting[: self._round_size(len(early.order))], fleets)
+
+    def _only(self, settings: np.ndarray, fleets: Sequence[Fleet]) -> None:
+        """Lets these go on, and pauses the rest. With none to choose, as when no metric is finite, nothing changes."""
+        if not len(settings):
             return
-        costs = np.concatenate([fleet.rung_cost for fleet in fleets])
-        table = standings(costs, np.concatenate([fleet.pruned for fleet in fleets]), groups)
-        if not len(table.order):
-            return
-        places = max(self.at_least, math.ceil(len(table.mean) / self.factor**rung))
-        dropped = np.ones(len(table.mean), bool)
-        dropped[_survivors(table, before - costs, places)] = False
         bounds = np.cumsum([fleet.job.runs for fleet in fleets])[:-1]
-        for fleet, mask in zip(fleets, np.split(dropped[table.setting], bounds)):
-            fleet.pruned |= mask & fleet.live & (fleet.clock < fleet.job.budget)
-            fleet.narrow(self._step(rung, fleet.job.budget))
+        for fleet, chosen in zip(fleets, np.split(np.isin(self._setting, settings), bounds)):
+            fleet.pruned[:] = fleet.unfinished & ~chosen
+
+    def _early_and_now(self, fleets: Sequence[Fleet]) -> tuple[Standings, Standings]:
+        return self._standings([fleet.rung_cost for fleet in fleets]), self._standings(list(map(self._costs, fleets)))
+
+    def _costs(self, fleet: Fleet) -> np.ndarray:
+        outcome = fleet.outcome
+        return costs_of(outcome.values[self._metric], self._sign, outcome.status)
+
+    def _standings(self, costs: Sequence[np.ndarray]) -> Standings:
+        return standings(np.concatenate(costs), np.zeros(len(self._setting), bool), self._setting)
+
+    def _with(self, runs: Sequence[np.ndarray]) -> np.ndarray:
+        """For each setting, whether it has any of these runs."""
+        return np.bincount(self._setting, np.concatenate(runs)) > 0
 
 
-def _survivors(table: Standings, gains: np.ndarray, places: int) -> np.ndarray:
-    """The settings that go on. `gains` is the fall in each run's cost since the last rung, or NaN if it failed."""
-    leaders, rest = np.split(table.order, [math.ceil(places / 2)])
-    known = ~np.isnan(gains)
+def _merits(table: Standings) -> np.ndarray:
+    """Numbers in the order of the standings, and equal where they tie."""
+    return quantiles(table.mean) + (len(table.setting) + 1) * table.failed
+
+
+def _survivors(order: np.ndarray, table: Standings, gains: np.ndarray, places: int) -> np.ndarray:
+    """Half the places go to the best, and the rest to those that would reach the leader soonest at their pace."""
+    leaders, rest = np.split(order, [math.ceil(places / 2)])
     with np.errstate(all="ignore"):
-        pace = np.bincount(table.setting, np.where(known, gains, 0)) / np.bincount(table.setting, known)
         # A ratio of differences, so the metric's scale and offset do not matter.
-        wait = np.where(pace > 0, (table.mean - table.mean[leaders[0]]) / pace, np.inf)
+        wait = np.where(gains[rest] > 0, (table.mean[rest] - table.mean[leaders[:1]]) / gains[rest], np.inf)
     # The sort is stable, so those that are not gaining stay in order of cost.
-    chasers = rest[np.lexsort((wait[rest], table.failed[rest]))]
-    return np.concatenate([leaders, chasers])[:places]
+    return np.concatenate([leaders, rest[np.lexsort((wait, table.failed[rest]))]])[:places]

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,7 +11,6 @@ import numpy as np
 from gdjax.engine.fleet import Fleet
 from gdjax.engine.job import Job
 from gdjax.engine.plan import Plan
-from gdjax.engine.scheduler import Rung
 from gdjax.engine.site import Site
 from gdjax.pytree import as_count
 from gdjax.run.history import Spacing
@@ -26,30 +23,24 @@ from gdjax.solve.execute import execute
 class Layout(NamedTuple):
     """How one group of runs was made."""
 
-    plans: list[tuple[int, Plan]]  # each holds from the step after its number
+    plan: Plan
     spacing: Spacing
     limits: np.ndarray  # for each run: where it was stopped from outside, or else the budget
 
     @classmethod
     def of(cls, fleet: Fleet) -> Layout:
-        return cls(fleet.plans, fleet.spacing, np.where(fleet.status == RUNNING, fleet.clock, fleet.job.budget))
+        return cls(fleet.plan, fleet.spacing, np.where(fleet.status == RUNNING, fleet.clock, fleet.job.budget))
 
 
 def replay(job: Job, layout: Layout, row: int, record_every: int | None, record_params: bool) -> Result:
-    """Run `row` of `job`, alone in tiles of the same widths. The result's arrays have a first axis of length 1."""
+    """Run `row` of `job`, alone in a tile of the same width. The result's arrays have a first axis of length 1."""
     problem, spacing = job.problem, layout.spacing
     if record_every is not None or record_params:
         recorded = ("loss", "grad_norm", *list(dict(problem.form.signs))[1:], *["params"] * record_params)
         problem = problem.replace(form=dataclasses.replace(problem.form, recorded=recorded))
         spacing = Spacing(as_count("record_every", 1 if record_every is None else record_every))
     job = dataclasses.replace(job.only(row), problem=problem, seconds=np.inf, budget=int(layout.limits[row]))
-    first, *later = layout.plans
-    fleet = Fleet(job, Site((jax.local_devices(backend=first[1].backend)[0],)), None)
-    fleet.plans, fleet.spacing = [first], spacing
-    rungs = [Rung([step], functools.partial(_switch, step, plan)) for step, plan in later if step < job.budget]
-    executed = execute([fleet], Execution.of({}), rungs)
+    fleet = Fleet(job, Site((jax.local_devices(backend=layout.plan.backend)[0],)), None)
+    fleet.plan, fleet.spacing = layout.plan, spacing
+    executed = execute([fleet], Execution.of({}))
     return executed.deliver(executed.results[0])
-
-
-def _switch(step: int, plan: Plan, fleets: Sequence[Fleet]) -> None:
-    fleets[0].plans.append((step, plan))

@@ -75,7 +75,7 @@ class Runs(Table):
             columns = replay(job, layout, 0, record_every, record_params)
         result = one_result(columns, 0, original.coords, original.index)
         if np.asarray(result.loss).tobytes() != np.asarray(original.loss).tobytes() or result.steps != original.steps:
-            changes = "".join(f"; {change}" for change in self._recipe.changes(layout.plans[0][1].backend))
+            changes = "".join(f"; {change}" for change in self._recipe.changes(layout.plan.backend))
             raise RuntimeError(
                 f"Run {index} ended at loss {result.loss} after {result.steps:,} steps, and not at {original.loss} "
                 f"after {original.steps:,} as before. The loss, the data, a library's version or the hardware "

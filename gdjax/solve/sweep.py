@@ -25,7 +25,7 @@ from gdjax.solve.call import Call, Execution, local_devices
 from gdjax.solve.coordinates import Coordinates
 from gdjax.solve.execute import execute
 from gdjax.solve.grid import MAX_RUNS
-from gdjax.solve.pruning import SuccessiveHalving
+from gdjax.solve.pruning import Contest, SuccessiveHalving
 from gdjax.solve.recipe import Recipe, jobs_of
 from gdjax.solve.replay import Layout
 from gdjax.solve.runs import Part, Runs
@@ -98,9 +98,9 @@ def sweep(
             stacklevel=2,
         )
     site = Team(jobs).agree(Site(execution.devices or local_devices()))
-    fleets = [Fleet(job, site, execution.width) for job in jobs]
-    rungs = prune.rungs(Coordinates.of(cells, jobs), signs, [job.budget for job in jobs]) if prune else []
-    executed = execute(fleets, execution, rungs, prune)
+    contest = Contest(prune, Coordinates.of(cells, jobs), signs) if prune else None
+    fleets = [Fleet(job, site, execution.width, together=contest.together if contest else 1) for job in jobs]
+    executed = execute(fleets, execution, contest)
     coords = Coordinates.of(cells, jobs)
     order = np.argsort(coords.groups(coords), kind="stable")
     parts = [Part(result, Layout.of(fleet)) for result, fleet in zip(executed.results, fleets)]

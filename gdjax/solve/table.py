@@ -124,18 +124,13 @@ class Table:
     @property
     def plan(self) -> str:
         """How the runs were laid out, a line for each compiled group."""
-
-        def line(part: Part, runs: int) -> str:
-            first, *later = part.layout.plans
-            changes = "".join(f"; of {plan.width} after step {step:,}" for step, plan in later)
-            return f"{counted(runs, 'run')} on {first[1]}{changes}"
-
-        return "\n".join(line(self._parts[part], len(runs)) for part, runs, _ in self._pieces())
+        groups = ((len(runs), self._parts[part].layout.plan) for part, runs, _ in self._pieces())
+        return "\n".join(f"{counted(runs, 'run')} on {plan}" for runs, plan in groups)
 
     @property
     def provenance(self) -> dict[str, Any]:
         """The versions, the device and the precision that made these runs."""
-        return self._recipe.provenance(self._parts[0].layout.plans[0][1].backend)
+        return self._recipe.provenance(self._parts[0].layout.plan.backend)
 
     def metric(self, name: str) -> np.ndarray:
         """The column of "loss", "val_loss", "grad_norm", "steps", "status" or a metric."""

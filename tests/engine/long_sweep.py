@@ -21,7 +21,7 @@ def columns(runs):
 
 
 def pruned(**options):
-    return sweep(20_000, prune=gd.SuccessiveHalving(first=1 / 4, at_least=2), **options)
+    return sweep(20_000, prune=gd.SuccessiveHalving(first=1 / 8, at_least=2), **options)
 
 
 def main(output, folder, port=None, processes=None, rank=None):

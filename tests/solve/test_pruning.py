@@ -1,7 +1,11 @@
+import functools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tqdm import tqdm
 
 import gdjax as gd
 from gdjax import Axis, Status
@@ -20,36 +24,73 @@ def test_settings_are_pruned_whole_and_survivors_are_untouched():
     full = gd.sweep(squares, np.zeros(3), rates(128), **options)
     pruned = gd.sweep(squares, np.zeros(3), rates(128), prune=gd.SuccessiveHalving(), **options)
     kept = pruned.steps == 320
-    assert kept.sum() == 32 and (kept[::2] == kept[1::2]).all()
-    assert pruned.steps.sum() <= 5 / 16 * 256 * 320
-    assert set(pruned.steps[pruned.status == Status.PRUNED]) == {40, 80, 160}
+    assert kept.sum() == 2 * 18 and (kept[::2] == kept[1::2]).all()
+    assert pruned.steps.sum() <= full.steps.sum() / 5
+    assert set(pruned.steps[pruned.status == Status.PRUNED]) == {5, 160}
     np.testing.assert_allclose(pruned.val_loss[kept], full.val_loss[kept], rtol=1e-4)
-    assert pruned.best().status == Status.MAX_STEPS
-    assert (pruned.sel(**pruned.best_setting()).steps == 320).all()
+    np.testing.assert_allclose(pruned.history["val_loss"][kept], full.history["val_loss"][kept], rtol=1e-3)
+    assert pruned.best_setting() == full.best_setting()
 
 
-def test_an_earlier_first_cut_takes_a_fifth_of_the_steps():
-    runs = gd.sweep(squares, np.zeros(3), rates(128), key=key(), prune=gd.SuccessiveHalving(first=1 / 16), **OPTIONS)
-    assert runs.steps.sum() <= 0.2 * 128 * 320
-    assert set(runs.steps[runs.status == Status.PRUNED]) == {20, 40, 80, 160}
+@pytest.mark.parametrize("share", [0.15, 0.4, 0.8])
+def test_the_share_of_steps_is_spent_and_not_passed(share):
+    rule, prune = gd.GradientDescent(Axis("lr", np.logspace(-4, 2, 400))), gd.SuccessiveHalving(share=share)
+    runs = gd.sweep(quadratic, 1.0, rule, steps=640, stop=(), record_every=0, prune=prune)
+    sound = (runs.status < Status.DIVERGED).sum()
+    assert sound < 320 and 0.8 * share < runs.steps.sum() / (640 * sound) < 1.1 * share
 
 
-def test_a_slow_starter_survives_and_wins():
+def test_a_slow_starter_wins():
     def noisy(x, noise, key):
         return jnp.sum(x**2 / 2 + noise * x * jax.random.normal(key, x.shape))
 
     # High rates reach their noise floor at once, and the floor rises with the rate.
-    rule = gd.GradientDescent(Axis("lr", [1e-5, 1e-4, 1e-3, 0.02, *np.linspace(0.2, 1, 28)]))
+    rule = gd.GradientDescent(Axis("lr", np.geomspace(1e-4, 1, 128)))
     options = {"args": {"noise": 1.0}, "eval_args": {"noise": 0.0}, "has_key": True, "key": key(), "record_every": 0}
-    start = np.full(200, 3.0)
-    early = gd.sweep(noisy, start, rule, steps=32, **options)
-    assert (early.loss < early.loss[3]).sum() == 28
-    runs = gd.sweep(noisy, start, rule, steps=256, prune=gd.SuccessiveHalving(), **options)
-    assert runs.best_setting() == {"lr": 0.02}
-    assert runs.steps[:2].tolist() == [32, 32]  # improving, but too slowly to matter
+    early, full = (gd.sweep(noisy, np.full(200, 3.0), rule, steps=steps, **options) for steps in (16, 256))
+    assert (early.loss < early.loss[full.loss.argmin()]).sum() > 48
+    runs = gd.sweep(noisy, np.full(200, 3.0), rule, steps=256, prune=gd.SuccessiveHalving(), **options)
+    assert runs.best_setting() == full.best_setting()
 
 
-# A metric at steps 8, 16 and 32 of 32, for one cut at step 16 that keeps four.
+def scripted(args, curve, direction=gd.Minimize, prune=None, **options):
+    """A sweep whose metric at steps 1, 32 and 64 of 64 is `curve(**args)`."""
+
+    def score(clock, **args):
+        return jnp.interp(clock, jnp.array([1.0, 32.0, 64.0]), jnp.asarray(curve(**args), float))
+
+    options |= {"args": args, "metrics": {"score": direction(score)}, "stop": (), "record_every": 0, "steps": 64}
+    prune = gd.SuccessiveHalving("score", **prune or {})
+    return gd.sweep(lambda clock, **_: -clock, 0.0, gd.GradientDescent(1.0), prune=prune, **options)
+
+
+def bowl(scale=1, offset=0, **options):
+    """The early scores follow `a` alone, and the last are least at a = 0.4 and b = 0.8."""
+
+    def curve(a, b):
+        last = (a - 0.4) ** 2 + (b - 0.8) ** 2
+        return scale * jnp.stack([9 + a, 1 + last, last]) + offset
+
+    return scripted({name: Axis(name, np.linspace(0, 1, 11)) for name in "ab"}, curve, **options)
+
+
+@pytest.mark.parametrize(
+    ("direction", "scale", "offset"), [(gd.Minimize, 1, 0), (gd.Minimize, 1e-2, -5), (gd.Maximize, -100, 7)]
+)
+def test_the_neighbours_of_good_settings_are_recalled(direction, scale, offset):
+    runs = bowl(scale, offset, direction=direction)
+    assert runs.best_setting("score") == pytest.approx({"a": 0.4, "b": 0.8})
+    assert (runs.steps == 64).sum() == 18
+
+
+def test_a_kind_of_setting_that_starts_worse_can_win():
+    def curve(a, late):
+        return jnp.stack([a + 0.3 * late, 1 + a - late, (a - 0.2) ** 2 - late])
+
+    runs = scripted({"a": Axis("a", np.linspace(0, 1, 51)), "late": Axis("kind", {"quick": 0.0, "slow": 1.0})}, curve)
+    assert runs.best_setting("score") == {"a": pytest.approx(0.2), "kind": "slow"}
+
+
 CURVES = {
     "leader": [1.0, 1.0, 1.0],
     "second": [1.0, 1.1, 1.1],
@@ -60,58 +101,62 @@ CURVES = {
     "fast": [9.0, 4.0, 0.5],
     "fast but far": [99.0, 90.0, 70.0],
 }
-CHOSEN = ["leader", "second", "near", "fast"]
 
 
-def scripted(curves, direction=gd.Minimize, **options):
-    def score(clock, curve):
-        return jnp.interp(clock, jnp.array([8.0, 16.0, 32.0]), curve)
-
-    options |= {"args": {"curve": curves}, "metrics": {"score": direction(score)}, "stop": (), "record_every": 0}
-    prune = gd.SuccessiveHalving("score", over=("seed", *options.pop("over", ())), first=1 / 2)
-    return gd.sweep(lambda clock, curve: -clock, 0.0, gd.GradientDescent(1.0), steps=32, prune=prune, **options)
+def past_the_halving(curves, monkeypatch, **prune):
+    monkeypatch.setattr("gdjax.solve.pruning.RECALLS", 0)
+    runs = scripted({"curve": Axis("curve", curves)}, lambda curve: curve, prune=prune)
+    return list(dict.fromkeys(runs.coords["curve"][runs.steps == 64]))
 
 
-def named(scale=1, offset=0):
-    return Axis("curve", {name: np.float32(curve) * scale + offset for name, curve in CURVES.items()})
+def test_places_go_to_the_best_and_to_those_catching_up_soonest(monkeypatch):
+    curves = {name: np.float32(curve) for name, curve in CURVES.items()}
+    assert past_the_halving(curves, monkeypatch) == ["leader", "second", "near", "fast"]
 
 
-def finishers(runs):
-    return list(dict.fromkeys(runs.coords["curve"][runs.steps == 32]))
+def test_when_none_is_catching_up_the_best_go_on(monkeypatch):
+    curves = {str(level): np.float32([0, level, level]) for level in (5, 3, 8, 1, 7, 2, 6, 4)}
+    assert past_the_halving(curves, monkeypatch) == ["3", "1", "2", "4"]
 
 
-@pytest.mark.parametrize(
-    ("direction", "scale", "offset"), [(gd.Minimize, 1, 0), (gd.Minimize, 1e-3, -5), (gd.Maximize, -100, 7)]
-)
-def test_places_go_to_the_best_and_to_those_catching_up_soonest(direction, scale, offset):
-    runs = scripted(named(scale, offset), direction)
-    assert finishers(runs) == CHOSEN
-    assert runs.best_setting("score") == {"curve": "fast"}
-
-
-def test_when_none_is_catching_up_the_best_go_on():
-    runs = scripted(Axis("curve", {str(level): np.float32([0, level, level]) for level in (5, 3, 8, 1, 7, 2, 6, 4)}))
-    assert finishers(runs) == ["3", "1", "2", "4"]
-
-
-def test_a_setting_that_fails_in_one_fold_is_not_saved_by_its_pace():
+def test_a_setting_that_fails_in_one_fold_is_not_saved_by_its_pace(monkeypatch):
     fold = {name: [np.float32(curve)] * 2 for name, curve in CURVES.items()}
     fold["fast"][1] = np.full(3, np.nan, np.float32)
-    runs = scripted(Axis("curve", {name: Axis("fold", pair) for name, pair in fold.items()}), over=["fold"])
-    assert finishers(runs) == ["leader", "second", "near", "fast but far"]
+    curves = {name: Axis("fold", pair) for name, pair in fold.items()}
+    assert past_the_halving(curves, monkeypatch, over="fold") == ["leader", "second", "near", "fast but far"]
 
 
-def test_a_resumed_sweep_remembers_each_pace(tmp_path, monkeypatch):
+def test_nothing_is_pruned_by_a_metric_that_is_never_finite():
+    runs = scripted({"a": Axis("a", np.arange(40.0))}, lambda a: jnp.full(3, jnp.nan))
+    assert (runs.steps == 64).all()
+
+
+@pytest.mark.parametrize("passed", [1, 2, 3])
+def test_a_resumed_sweep_makes_the_same_choices(passed, tmp_path, monkeypatch):
     def save_and_crash(store, fleets, rungs, save=Store.save):
         save(store, fleets, rungs)
-        if rungs == 1:  # measured once, and not yet cut
+        if rungs == passed:
             raise SystemExit
 
     checkpoint = gd.Checkpoint(tmp_path, every=0)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(Store, "save", save_and_crash)
-        scripted(named(), checkpoint=checkpoint)
-    assert finishers(scripted(named(), checkpoint=checkpoint)) == CHOSEN
+        bowl(checkpoint=checkpoint)
+    np.testing.assert_array_equal(bowl(checkpoint=checkpoint).steps, bowl().steps)
+
+
+def test_the_bar_never_goes_back(capsys, monkeypatch):
+    monkeypatch.setattr("gdjax.engine.progress.INTERVAL", 0)
+    monkeypatch.setattr("gdjax.engine.progress.tqdm", functools.partial(tqdm, mininterval=0))
+    bowl(progress=True)
+    shown = [int(share) for share in re.findall(r"(\d+)%", capsys.readouterr().err)]
+    assert shown == sorted(shown) and shown[-1] == 100 and any(30 < share < 90 for share in shown)
+
+
+@pytest.mark.parametrize("bad", [{"share": 1}, {"first": 0.3}, {"share": 0.9, "first": 0.5}, {"at_least": 0}])
+def test_bad_options(bad):
+    with pytest.raises(ValueError, match=f"SuccessiveHalving's {list(bad)[-1]}"):
+        gd.SuccessiveHalving(**bad)
 
 
 def test_restarts_are_judged_one_by_one():
@@ -121,21 +166,22 @@ def test_restarts_are_judged_one_by_one():
     runs = gd.sweep(
         himmelblau, draw, gd.Adam(0.01), seeds=64, key=key(), steps=160, stop=(), prune=gd.SuccessiveHalving()
     )
-    assert (runs.status == Status.PRUNED).sum() == 56
+    assert (runs.status == Status.PRUNED).sum() == 64 - 12
 
 
 def test_a_run_that_has_ended_keeps_its_status():
     rule = gd.GradientDescent(Axis("lr", [1, 1e9, *np.logspace(-6, -5, 14)]))
     runs = gd.sweep(quadratic, 1.0, rule, steps=160, prune=gd.SuccessiveHalving(first=1 / 16, at_least=1))
-    assert runs.status.tolist() == [Status.CONVERGED, Status.DIVERGED] + [Status.PRUNED] * 14
+    assert runs.status[:2].tolist() == [Status.CONVERGED, Status.DIVERGED]
+    assert runs.counts[Status.MAX_STEPS] == 3 and runs.counts[Status.PRUNED] == 11
 
 
 def test_a_pruned_setting_never_wins():
-    rule = gd.GradientDescent(Axis("lr", [0.1, 2.0001]))
+    rule = gd.GradientDescent(Axis("lr", np.linspace(0.1, 0.3, 12)))
     metrics = {"size": gd.Maximize(lambda x: abs(x))}
     runs = gd.sweep(quadratic, 1.0, rule, steps=32, metrics=metrics, prune=gd.SuccessiveHalving(at_least=1))
-    assert runs.metrics["size"].argmax() == 1
-    assert runs.best_setting("size") == runs.best("size").coords == {"lr": 0.1}
+    assert runs.status[runs.metrics["size"].argmax()] == Status.PRUNED
+    assert runs.best_setting("size") == runs.best("size").coords and runs.best("size").steps == 32
 
 
 def test_different_objectives_are_refused_before_compiling(compilations):
@@ -145,11 +191,9 @@ def test_different_objectives_are_refused_before_compiling(compilations):
     assert not compilations
 
 
-def test_rerun_replays_a_change_of_width(monkeypatch):
-    monkeypatch.setattr("gdjax.engine.fleet.REPLAN_SECONDS", 0)
+def test_rerun_gives_pruned_and_recalled_runs_again():
     runs = gd.sweep(squares, np.zeros(3), rates(32), key=key(), prune=gd.SuccessiveHalving(at_least=2), **OPTIONS)
-    assert "after step" in runs.plan
-    for index in np.unique(runs.steps, return_index=True)[1]:
+    for index in [*np.unique(runs.steps, return_index=True)[1], *np.flatnonzero(runs.steps == 320)]:
         again = runs.rerun(index)
         assert_same_bits(
             (again.params, again.val_loss, again.status), (runs[index].params, runs.val_loss[index], runs[index].status)

@@ -81,7 +81,7 @@ def _encoded(encode: Encoder, part: Part, rows: np.ndarray) -> dict[str, Any]:
         "remarks": {"limits": result.remarks.limits, "note": result.remarks.note},
         "outline": template.outline,
         "statics": template.statics,
-        "plans": [[int(step), encode(dataclasses.asdict(plan))] for step, plan in layout.plans],
+        "plan": encode(dataclasses.asdict(layout.plan)),
         "spacing": encode(list(layout.spacing)),
         "limits": encode(layout.limits[rows]),
         "rows": None if whole and part.rows is None else encode(part.in_job(rows)),
@@ -98,6 +98,5 @@ def _as_plan(saved: dict[str, Any]) -> Plan:
 def _decoded(decode: Decoder, part: dict[str, Any], templates: list[Template]) -> Part:
     decode.template = fitting(templates, part["outline"], part["statics"]) if templates else None
     fields = {name: decode(value) for name, value in part["result"].items()}
-    plans = [(step, _as_plan(decode(plan))) for step, plan in part["plans"]]
-    layout = Layout(plans, Spacing(*decode(part["spacing"])), decode(part["limits"]))
+    layout = Layout(_as_plan(decode(part["plan"])), Spacing(*decode(part["spacing"])), decode(part["limits"]))
     return Part(Result(**fields, remarks=Remarks(**part["remarks"])), layout, decode(part["rows"]))

@@ -23,6 +23,10 @@ def batch_at(batches: PyTree, index: Any, rows: int | None) -> PyTree:
     return jax.tree.map(lambda array: pick(array)[:rows], batches)
 
 
+def rows_at(data: PyTree, first: Any, count: int) -> PyTree:
+    return jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, first, count, allow_negative_indices=False), data)
+
+
 def chunk_sizes(rows: int, chunk: int | None) -> list[int]:
     """The sizes that `over_chunks` calls its function with."""
     return [rows] if chunk is None or rows <= chunk else [size for size in (chunk, rows % chunk) if size]
@@ -48,10 +52,7 @@ def over_chunks(
         return function(data, None)
 
     def part(first: Array | int, size: int) -> tuple[PyTree, PyTree]:
-        rows_here = jax.tree.map(
-            lambda a: jax.lax.dynamic_slice_in_dim(a, first, size, allow_negative_indices=False), data
-        )
-        totals, each = function(rows_here, first)
+        totals, each = function(rows_at(data, first, size), first)
         return share_of(totals, size, rows, reduction), each
 
     def add(sums: PyTree, first: Array) -> tuple[PyTree, PyTree]:

@@ -48,6 +48,11 @@ class Streamed(Record):
     block: PyTree = None  # batches, stacked on a first axis
     totals: Totals | None = None
 
+    @classmethod
+    def like(cls, data: PyTree, rows: int | None = None) -> Streamed:
+        leaves, treedef = jax.tree.flatten(whole(data))
+        return cls(treedef, tuple(jax.ShapeDtypeStruct((rows or a.shape[0], *a.shape[1:]), a.dtype) for a in leaves))
+
 
 def whole(data: PyTree) -> PyTree:
     """`data`, or the shapes of all of it if it is streamed."""
@@ -76,8 +81,7 @@ class Source:
 
     @property
     def placeholder(self) -> Streamed:
-        leaves, treedef = jax.tree.flatten(self.sample)
-        return Streamed(treedef, tuple(jax.ShapeDtypeStruct((self.rows, *a.shape[1:]), a.dtype) for a in leaves))
+        return Streamed.like(self.sample, self.rows)
 
     def block_length(self, sampler: Sampler) -> int:
         """Batches in a block. Each epoch starts a new block, so its last may be part-filled."""

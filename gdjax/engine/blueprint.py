@@ -15,7 +15,7 @@ import numpy as np
 
 from gdjax.data.chunks import rows_of
 from gdjax.data.source import Totals, whole
-from gdjax.engine.cost import Cost
+from gdjax.engine.cost import READING, Cost
 from gdjax.engine.flipping import suits_flipping
 from gdjax.engine.job import Job
 from gdjax.pytree import Column, PyTree, Record, is_key, tree_bytes
@@ -96,6 +96,15 @@ class Blueprint:
         shared = code.flags(code.arguments[:first] + code.arguments[first + count :])
         times = GRADIENT_PASSES * calls
         return Cost().add(code.jaxpr, shared, times), Cost().add(code.jaxpr, code.flags(code.arguments), times)
+
+    @functools.cached_property
+    def pass_cost(self) -> Cost:
+        """Of the loss over all the data, in chunks, and of reading it."""
+        rows = rows_of(self.data)
+        chunk = min(rows, self.problem.form.pass_chunk or rows)
+        jaxpr = self.problem.loss.traces[batch_name(self.data, chunk)].code.jaxpr
+        reading = Cost(elementwise=READING * tree_bytes(self.data))
+        return reading.add(jaxpr, [True] * len(jaxpr.invars), rows // chunk)
 
     @functools.cached_property
     def flips(self) -> bool:

@@ -22,6 +22,7 @@ from gdjax.engine.primitives import (
 
 # Nanoseconds on one core. Only their ratios decide a plan.
 ARITHMETIC, FUNCTION, MULTIPLICATION, OTHER = 0.05, 0.5, 0.03, 2.0
+READING = 0.04  # a byte from memory
 ASSUMED_ITERATIONS = 16  # of a while loop
 
 

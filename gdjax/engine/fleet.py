@@ -21,7 +21,7 @@ from gdjax.engine.plan import Plan, Work, make_plan
 from gdjax.engine.programs import Programs
 from gdjax.engine.site import Site
 from gdjax.engine.spacing import spacing_of
-from gdjax.engine.stages import stages_of
+from gdjax.engine.stages import Stages, can_share_passes, stages_of
 from gdjax.pytree import Column, PyTree, tree_bytes
 from gdjax.run.outcome import Outcome, conclude, judged_status
 from gdjax.run.status import RUNNING
@@ -39,7 +39,11 @@ class Fleet:
             self.plan = dataclasses.replace(self.plan, tiles=self._plan(job.runs, job.cohort, self.plan.width).tiles)
         self.spacing = spacing_of(job, self.blueprint, self.plan.width)
         self._resident: dict[Any, list[Any]] = {}
-        self.stages, self.pace = stages_of(job), Pace()
+        self.pace = Pace()
+
+    @functools.cached_property
+    def stages(self) -> Stages:
+        return stages_of(self.job, self.plan.parts > 1)
 
     @property
     def programs(self) -> Programs:
@@ -128,7 +132,8 @@ class Fleet:
         data = blueprint.data
         batch_bytes = tree_bytes(data) // rows_of(data) * sampler.batch_size if sampler else 0
         sizes = blueprint.state_bytes, batch_bytes, blueprint.cohort_bytes
-        work = Work(runs, cohort, *blueprint.costs, *sizes, blueprint.flips)
+        shared = self.solo and not self.site.sharded and can_share_passes(self.job.problem)
+        work = Work(runs, cohort, *blueprint.costs, *sizes, blueprint.flips, blueprint.pass_cost if shared else None)
         plan = make_plan(work, self.site.hardware, width)
         return dataclasses.replace(plan, fused=False, flipped=False) if self.site.sharded else plan
 

@@ -22,6 +22,8 @@ TILE_STEP_NANOSECONDS = 12_000  # to dispatch the operations of one step that is
 OWN_PRODUCT_LIMIT = 2**15  # multiplications a step, above which matrix routines beat written-out products
 PARALLEL_SIZE = 2**16  # entries, above which XLA gains by splitting one operation over cores
 PARALLEL_NANOSECONDS = 60_000  # of a step, above which waking other cores for its parts pays
+PART_NANOSECONDS = 10**6  # the least of a pass that repays a call and a thread
+PARTS_BYTES = 2**27  # of scratch, for all parts; chunks are meant to bound memory
 
 
 class Work(NamedTuple):
@@ -35,6 +37,7 @@ class Work(NamedTuple):
     batch_bytes: int  # of one minibatch, or 0
     data_bytes: int  # that each run needs for itself when nothing is shared
     flips: bool = False  # whether its matrices are better stored transposed
+    pass_cost: Cost | None = None  # of a pass over the data, if cores could share it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Plan:
     step_nanoseconds: float = dataclasses.field(compare=False)  # for a tile; a guess that only sizes the first calls
     flipped: bool = False  # whether the runs' matrices are stored transposed
     one_core: bool = False  # whether XLA should keep a tile to the thread that called it
+    parts: int = 1  # that a lone run's pass over its data is made in, each on its own core
 
     def leading(self, by_tile: bool = False) -> tuple[int, ...]:
         """The axes that a slab puts before one run's array. Those of length 1 are left out."""
@@ -115,7 +119,14 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
         step_nanoseconds=step_nanoseconds,
         flipped=flipped,
         one_core=on_cpu and step_nanoseconds < PARALLEL_NANOSECONDS,
+        parts=_parts(work.pass_cost, hardware) if on_cpu and work.pass_cost else 1,
     )
+
+
+def _parts(cost: Cost, hardware: Hardware) -> int:
+    if cost.has_effects or cost.factorizations:
+        return 1
+    return max(1, min(hardware.workers, int(cost.nanoseconds / PART_NANOSECONDS), PARTS_BYTES // (1 + cost.scratch)))
 
 
 def _suits_last_axis(work: Work, hardware: Hardware, width: int | None) -> bool:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gdjax.data.source import Streamed
 from gdjax.engine.blueprint import Blueprint, Slot, Varies
 from gdjax.engine.flipping import Flipped, flipping, is_flipped, unflip
 from gdjax.engine.kernel import compiler_options, fuse
@@ -150,8 +151,9 @@ class Programs:
             losses = {"loss": problem.loss, "reported_loss": problem.reported_loss}
             tuned = {name: loss and with_products(loss) for name, loss in losses.items()}
             problem = problem.replace(**tuned)
-        if problem.streamed:
-            problem = problem.replace(data=problem.data.replace(block=block, totals=jax.tree.map(lanes, totals)))
+        if block is not None or totals is not None:
+            fed = Streamed.like(problem.data).replace(block=block, totals=jax.tree.map(lanes, totals))
+            problem = problem.replace(data=fed)
         run = jax.tree.structure(blueprint.run).unflatten(map(stored, state)) if state else None
         wrappers = (lambda function: lift(flipping(function), plan.axis), functools.partial(fuse, plan=plan))
         loop = Loop(problem, *wrappers, gathered=plan.gathered, rows_ahead=plan.rows_ahead, burst=plan.burst)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gdjax.data.sampling import Sampler
+from gdjax.data.source import Streamed
 from gdjax.engine.job import Job
 from gdjax.pytree import PyTree
 from gdjax.run import passes
@@ -19,8 +21,8 @@ class Controls(NamedTuple):
 
     tiles: Any  # of the slab that are in use
     clock: Any = -1
-    until: Any = 0  # in a pass over streamed data, the block's first row
-    count: Any = 0  # of marks in use
+    until: Any = 0  # in a pass, the block's first row
+    count: Any = 0  # of marks in use; in a pass, of chunks in the block
     marks: Any = ()
 
 
@@ -58,21 +60,32 @@ class Stages(NamedTuple):
         return [stage for main in self if main for stage in (main.totals, main) if stage]
 
 
-def stages_of(job: Job) -> Stages:
+def can_share_passes(problem: Problem) -> bool:
+    """Whether the totals of a pass could stand in for the data, at the end and in any full-batch step."""
+    form = problem.form
+    if problem.data is None or problem.streamed or form.pass_chunk is None or form.has_aux:
+        return False
+    checks_by_pass = problem.replace(data=Streamed.like(problem.data)).reviews_by_pass
+    measures_data = bool(problem.metrics) and problem.val_data is None
+    return not checks_by_pass and not measures_data and (form.sampler is not None or problem.knows_loss)
+
+
+def stages_of(job: Job, shares_passes: bool) -> Stages:
     problem, form, source = job.problem, job.problem.form, job.source
     measured = needs_final_pass(problem)
-    if source is None:
+    if source is None and not shares_passes:
         return Stages(Stage(_advance), BEGIN, Stage(_conclude) if measured else None)
 
+    def blocks_of(sampler: Sampler) -> tuple[int, int] | None:
+        return (source.block_length(sampler), sampler.batch_size) if source else None
+
     def totals(point: Callable[..., Any]) -> Stage:
-        return Stage(
-            _add_up, (point,), (source.block_length(job.pass_order.sampler), job.pass_order.sampler.batch_size)
-        )
+        return Stage(_add_up, (point,), blocks_of(job.pass_order.sampler) if source else None)
 
     if form.sampler is None:
         advance = Stage(_advance, totals=totals(passes.for_step))
     else:
-        advance = Stage(_advance, block=(source.block_length(form.sampler), form.sampler.batch_size))
+        advance = Stage(_advance, block=blocks_of(form.sampler))
     reads = not problem.knows_loss or form.has_aux or form.keep
     concluding = Stage(_conclude, totals=totals(passes.for_report) if reads else None) if measured else None
     reviewing = Stage(_review, totals=totals(passes.for_review)) if problem.reviews_by_pass else None
@@ -107,7 +120,8 @@ def _review(tile: Tile) -> PyTree:
 
 def _add_up(tile: Tile, point: Callable[..., passes.OnRows]) -> PyTree:
     def add_up(problem: Problem, run: Run) -> PyTree:
-        return passes.block_totals(problem, point(problem, run, tile.controls.clock), tile.controls.until)
+        _, clock, first_row, chunks, _ = tile.controls
+        return passes.block_totals(problem, point(problem, run, clock), first_row, chunks)
 
     return tile.loop.lift(add_up)(tile.loop.problem, tile.run)
 

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from gdjax.data.chunks import rows_of
 from gdjax.data.source import SourceError
 from gdjax.engine import pacing
 from gdjax.engine.resident import Dispatch
-from gdjax.engine.stages import Stage
+from gdjax.engine.tally import Tally
 from gdjax.engine.voyage import Errand, Voyage
 from gdjax.pytree import PyTree
 
@@ -102,26 +103,16 @@ def _add_up(voyages: Sequence[Voyage], stage_of: Callable[[Voyage], Any], dispat
     wanting = [voyage for voyage in voyages if stage_of(voyage).totals]
     for group in _grouped(wanting, lambda voyage: (id(voyage.fleet.job.source), voyage.fleet.job.pass_order)):
         job, site = group[0].fleet.job, group[0].fleet.site
-        sums: dict[Voyage, PyTree] = {}
         assert job.source is not None
+        tallies = [Tally(voyage, stage_of(voyage).totals) for voyage in group]
         # Cores that no voyage would use take further blocks.
         blocks, at_once = job.source.blocks(job.pass_order), max(1, site.lanes.count(group[0].device) // len(group))
         while wave := [(row, _copies(block, group)) for row, block in itertools.islice(blocks, at_once)]:
-            parts: dict[tuple[Voyage, int], PyTree] = {(voyage, row): None for row, _ in wave for voyage in group}
-            copies = dict(wave)
-            dispatch([functools.partial(_add, parts, v, stage_of(v).totals, r, copies[r][v.device]) for v, r in parts])
-            with np.errstate(all="ignore"):
-                for (voyage, _), part in parts.items():  # in order, so that the sum does not depend on the threads
-                    sums[voyage] = jax.tree.map(np.add, sums[voyage], part) if voyage in sums else part
-        for voyage in group:
-            shapes = voyage.programs.shapes(stage_of(voyage).totals)
-            voyage.totals = jax.tree.map(lambda total, like: np.asarray(total, like.dtype), sums[voyage], shapes)
-
-
-def _add(parts: dict[Any, PyTree], voyage: Voyage, stage: Stage, row: int, block: PyTree, _: Any) -> None:
-    """In 64 bits, since there may be very many blocks."""
-    totals = voyage.call(stage, voyage.clock, row, block=block)
-    parts[voyage, row] = jax.tree.map(lambda total: np.asarray(total, np.result_type(total.dtype, np.float64)), totals)
+            dispatch([t.task(row, rows_of(c[t.device]), c[t.device]) for row, c in wave for t in tallies])
+            for tally in tallies:
+                tally.gather()
+        for voyage, tally in zip(group, tallies):
+            voyage.totals = tally.totals
 
 
 def _boarded(voyages: list[Voyage]) -> list[Voyage]:

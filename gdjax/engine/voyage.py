@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gdjax.data.chunks import rows_of
 from gdjax.engine.fleet import Fleet
 from gdjax.engine.pacing import call_steps
 from gdjax.engine.parking import Slab
 from gdjax.engine.programs import Arguments
 from gdjax.engine.stages import Controls, Stage
+from gdjax.engine.tally import Tally
 from gdjax.pytree import Column, PyTree
 from gdjax.run.outcome import Outcome, judged_status
 from gdjax.run.status import RUNNING
@@ -42,7 +44,7 @@ class Voyage:
 
     def call(self, stage: Stage, *controls: Any, block: PyTree = None) -> PyTree:
         packed = self.programs.packed(Controls(len(self.slab.tiles), *controls))
-        totals = self.totals if stage.totals else None
+        totals = stage.totals and (self.totals if self.fleet.job.source else self._shared_pass(stage.totals))
         program = self.programs.compile(stage, self.device).result()
         return program(Arguments(self._given, jax.tree.leaves(self.run), packed, block, totals))
 
@@ -50,7 +52,8 @@ class Voyage:
         """Calls short enough for Ctrl-C and time limits. Whatever happens, a run is evaluated at its start."""
         fleet, programs, slab = self.fleet, self.programs, self.slab
         while ((going := not halted()) and self.clock < until) or self.clock < 0:
-            end = min(until, self.clock + call_steps(programs, len(slab.tiles))) if going else 0
+            span = 1 if fleet.stages.advance.totals else call_steps(programs, len(slab.tiles))
+            end = min(until, self.clock + span) if going else 0
             first = int(np.searchsorted(fleet.marks, self.clock, "right"))
             marks = fleet.marks[first : min(first + programs.marks, int(np.searchsorted(fleet.marks, end)) + 1)]
             end, began = min(end, int(marks[-1])) if len(marks) else end, time.perf_counter()
@@ -88,6 +91,15 @@ class Voyage:
         first_loss = self.run.first_loss if at_start is None else at_start.values["loss"]
         self.fleet.outcomes.put(self.slab, outcome._replace(status=judged_status(outcome, first_loss)))
         self.fleet.concluded[self.slab.rows] = True
+
+    def _shared_pass(self, stage: Stage) -> PyTree:
+        """A lone run leaves the other cores free to take some of the rows."""
+        problem, tally = self.fleet.job.problem, Tally(self, stage)
+        rows, size = rows_of(problem.data), problem.form.pass_chunk or 0
+        chunks = -(-rows // (size * self.fleet.plan.parts))
+        self.fleet.site.run([tally.task(row, chunks) for row in range(0, rows, chunks * size)], lambda: None)
+        tally.gather()
+        return tally.totals
 
     def _own(self, leaf: Any, slot: Any) -> Any:
         if not isinstance(leaf, Column):

@@ -34,14 +34,19 @@ def conclude(problem: Problem, run: Run) -> Outcome:
     form = problem.form
     if not needs_final_pass(problem):
         return Outcome(run.point, run.status, {"loss": run.loss, "grad_norm": run.sizes["grad_norm"]})
-    if form.check_every > 1 and not problem.reviews_by_pass:
-        run = review(problem, run, last_review_due(problem, run))
+    run = last_reviewed(problem, run)
     names, (x, status, kept_step) = reported_names(problem), reported_point(problem, run)
     values = observe(problem, run, names) if run.best is None else measure(problem, x, run.riders, names)
     if form.noisy:
         finite = jnp.isfinite(values["loss"]) & jnp.isfinite(tree_max(jax.tree.map(abs, run.x)))
         status = jnp.where(finite | (status == Status.DIVERGED), status, Status.NONFINITE).astype(jnp.int32)
     return Outcome(x, status, {name: values[name] for name in names}, kept_step)
+
+
+def last_reviewed(problem: Problem, run: Run) -> Run:
+    """After the check that a run gets if it ends between two. That may change its best point."""
+    checks = problem.form.check_every > 1 and not problem.reviews_by_pass
+    return review(problem, run, last_review_due(problem, run)) if checks else run
 
 
 def last_review_due(problem: Problem, run: Run) -> Array:

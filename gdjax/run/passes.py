@@ -1,4 +1,4 @@
-"""A pass over streamed data: what one block adds to it, and the point that it is made at."""
+"""A pass over the data in several calls: what one block adds to it, and the point that it is made at."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax.data.chunks import batch_at, rows_of, share_of
+from gdjax.data.chunks import batch_at, rows_at, rows_of, share_of
 from gdjax.data.source import Totals, whole
 from gdjax.pytree import PyTree
 from gdjax.run.measure import GRADIENT_SIZES, tested_loss
 from gdjax.run.objective import Inputs
-from gdjax.run.outcome import reported_names, reported_point
+from gdjax.run.outcome import last_reviewed, reported_names, reported_point
 from gdjax.run.problem import Problem
 from gdjax.run.step import Run, move, solution
 
@@ -32,17 +32,18 @@ def for_review(problem: Problem, run: Run, clock: Array) -> OnRows:
 
 
 def for_report(problem: Problem, run: Run, clock: Array) -> OnRows:
-    return _measuring(problem, reported_point(problem, run)[0], problem.inputs(run.riders), reported_names(problem))
+    x = reported_point(problem, last_reviewed(problem, run))[0]
+    return _measuring(problem, x, problem.inputs(run.riders), reported_names(problem))
 
 
-def block_totals(problem: Problem, on_rows: OnRows, first_row: Array) -> Totals:
-    """The share of the totals from the block in `problem.data`, which starts at `first_row`."""
-    block, rows = problem.data.block, rows_of(whole(problem.data))
-    length, size = jax.tree.leaves(block)[0].shape[:2]
+def block_totals(problem: Problem, on_rows: OnRows, first_row: Array, length: Array) -> Totals:
+    """The share of the totals from `length` chunks, or those that are left, starting at `first_row`."""
+    data, rows = problem.data, rows_of(whole(problem.data))
+    size = min(rows, problem.form.pass_chunk or rows)
     count = jnp.minimum((rows - first_row) // size, length)
 
     def part(index: Array, kept: int) -> Totals:
-        batch = batch_at(block, index, kept)
+        batch = batch_at(data.block, index, kept) if problem.streamed else rows_at(data, first_row + index * size, kept)
         return share_of(on_rows(batch, first_row + index * size), kept, rows, problem.loss.reduction)
 
     def add(kept: int, index: Array, sums: Totals) -> Totals:

@@ -140,7 +140,8 @@ def _cached_chunk(data: PyTree, chunk: int, x: PyTree) -> int:
     """A small model's pass is bound by reading its rows, which is quicker if a chunk stays in a core's cache."""
     if jax.default_backend() != "cpu" or tree_bytes(x) > CACHE_BYTES // 64:
         return chunk
-    return even_chunk(chunk, max(256, CACHE_BYTES // max(1, tree_bytes(batch_like(data, 1)))))
+    # XLA would split the copy of a larger chunk over cores, which costs more than it saves.
+    return even_chunk(chunk, max(256, CACHE_BYTES // 2 // max(1, tree_bytes(batch_like(data, 1)))))
 
 
 def _pass_chunk(data: PyTree, rows: int | None, batch_size: int | None, x: PyTree) -> int | None:

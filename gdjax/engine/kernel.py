@@ -31,7 +31,7 @@ KERNEL_OPERATIONS = ELEMENTWISE | ALONG_AXES | REARRANGING | CALLS | CONTROL
 
 
 def compiler_options(plan: Plan, hot: bool = True) -> dict[str, Any]:
-    """A program that is not `hot` runs once for each run, so it matters more that it compiles quickly."""
+    """A program that is not `hot` does little of the work, so it matters more that it compiles quickly."""
     if plan.backend != "cpu":
         return {}
     # Where library routines do the work, LLVM's costly passes gain nothing.
@@ -39,13 +39,18 @@ def compiler_options(plan: Plan, hot: bool = True) -> dict[str, Any]:
     return _known(options if hot else options | {LEVEL: 1, NEW_EMITTERS: False})
 
 
+def wrapper_options() -> dict[str, Any]:
+    """For a program that only moves arrays to and from its kernel."""
+    return _known({NEW_EMITTERS: False})
+
+
 def throwaway_options() -> dict[str, Any]:
     """For a program that runs once, on a few numbers."""
     return _known({LEVEL: 0, NEW_EMITTERS: False, LIBRARY_FUSIONS: ""})
 
 
-def fuse(loop: Callable[[PyTree], PyTree], plan: Plan) -> Callable[[PyTree], PyTree]:
-    """`loop` as one kernel, if XLA can emit all of it that way.
+def fuse(loop: Callable[[PyTree], PyTree], plan: Plan, fused: Callable[[], None]) -> Callable[[PyTree], PyTree]:
+    """`loop` as one kernel, if XLA can emit all of it that way. It then calls `fused`.
 
     Otherwise XLA's runtime dispatches each operation of each step, which costs more than a small step's arithmetic.
     """
@@ -53,7 +58,7 @@ def fuse(loop: Callable[[PyTree], PyTree], plan: Plan) -> Callable[[PyTree], PyT
     if not plan.fused or LIBRARY_FUSIONS not in options:
         return loop
 
-    def fused(carry: PyTree) -> PyTree:
+    def whole(carry: PyTree) -> PyTree:
         closed, shapes = jax.make_jaxpr(loop, return_shape=True)(carry)
         given = closed.consts, jax.tree.leaves(carry)
         operations = list(equations(closed.jaxpr))
@@ -66,11 +71,12 @@ def fuse(loop: Callable[[PyTree], PyTree], plan: Plan) -> Callable[[PyTree], PyT
             consts, leaves = lax.optimization_barrier((consts, leaves))
             return jax.core.eval_jaxpr(closed.jaxpr, consts, *leaves), consts
 
+        fused()
         (*others, last), consts = jax.jit(kernel)(*given)
         last = set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")  # tags the call that made it
         return jax.tree.structure(shapes).unflatten(lax.optimization_barrier(([*others, last], consts))[0])
 
-    return fused
+    return whole
 
 
 def _fits_kernel(eqn: Any, options: dict[str, Any]) -> bool:

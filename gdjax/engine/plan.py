@@ -16,6 +16,7 @@ from gdjax.engine.site import Hardware
 VECTOR_WIDTH = 64  # LLVM unrolls a shorter loop over runs, and then fails to vectorize it
 CACHE_BYTES = 2**19  # a tile's state should stay in one core's cache
 SLAB_BYTES = 2**20
+SLAB_NANOSECONDS = 20_000  # a tile with a longer step repays a call of its own, which compiles more quickly
 GATHER_BYTES = 2**18
 INDEXED_STEPS = 32  # whose row numbers are found at once, when batches are too large to gather ahead
 TILE_STEP_NANOSECONDS = 12_000  # to dispatch the operations of one step that is not one kernel
@@ -98,13 +99,14 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
         axis, width = 0, width or _device_width(work, hardware)
     tiles = _tiles(work, width)
     own_data = work.data_bytes * (1 if shares else width)
-    room = SLAB_BYTES // (width * work.state_bytes + own_data) if on_cpu else 1
+    step_nanoseconds = 300 + width * (cost.nanoseconds + 0.05 * work.state_bytes)
+    in_slabs = on_cpu and step_nanoseconds < SLAB_NANOSECONDS
+    room = SLAB_BYTES // (width * work.state_bytes + own_data) if in_slabs else 1
     gather_bytes = work.batch_bytes * (width if own_batches else 1)
     # Only a lone tile has idle cores to split a large gather over.
     room_ahead = GATHER_BYTES * (32 if not on_cpu else 4 if tiles == 1 else 1)
     rows_ahead = gather_bytes <= room_ahead // 16
     flipped = on_cpu and work.flips and (axis == 0 or width == 1)
-    step_nanoseconds = 300 + width * (cost.nanoseconds + 0.05 * work.state_bytes)
     return Plan(
         width=width,
         axis=axis if width > 1 else 0,

@@ -21,16 +21,22 @@ from gdjax.run.tracing import Code, Traced, equations
 MOST_TAPS, MOST_PATCH_ENTRIES = 25, 2**22
 
 
-def with_products(loss: Loss) -> Loss:
-    return loss.replace(traces={name: _rewritten(traced) for name, traced in loss.traces.items()})
+def with_products(loss: Loss, known: dict[int, tuple[Code, list[Any]]]) -> Loss:
+    """`known` keeps what has been rewritten, for as long as the caller keeps the loss's code."""
+
+    def rewritten(traced: Traced) -> Traced:
+        code, consts = known.get(id(traced.code)) or known.setdefault(id(traced.code), _rewritten(traced.code))
+        return traced.replace(code=code, consts=[*consts, *traced.consts])
+
+    return loss.replace(traces={name: rewritten(traced) for name, traced in loss.traces.items()})
 
 
-def _rewritten(traced: Traced) -> Traced:
-    jaxpr = traced.code.jaxpr
+def _rewritten(code: Code) -> tuple[Code, list[Any]]:
+    jaxpr = code.jaxpr
     if not any(_is_matrix_product(eqn) or _is_small_convolution(eqn) or is_pick(eqn) for eqn in equations(jaxpr)):
-        return traced
+        return code, []
     closed = jax.make_jaxpr(lambda *inputs: _evaluate(jaxpr, inputs))(*(var.aval for var in jaxpr.invars))
-    return traced.replace(code=Code(closed.jaxpr, traced.code.out_tree), consts=[*closed.consts, *traced.consts])
+    return Code(closed.jaxpr, code.out_tree), closed.consts
 
 
 def _evaluate(jaxpr: Any, inputs: Any) -> list[Any]:

@@ -14,13 +14,14 @@ from jax import Array, lax
 from gdjax.data.source import Streamed
 from gdjax.engine.blueprint import Blueprint, Slot, Varies
 from gdjax.engine.flipping import Flipped, flipping, is_flipped, unflip
-from gdjax.engine.kernel import compiler_options, fuse
+from gdjax.engine.kernel import compiler_options, fuse, wrapper_options
 from gdjax.engine.lanes import Lanes, is_lanes, lift
 from gdjax.engine.plan import Plan
 from gdjax.engine.products import with_products
 from gdjax.engine.site import threads
 from gdjax.engine.stages import BEGIN, Controls, Stacked, Stage, Tile
 from gdjax.pytree import PyTree, tree_bytes
+from gdjax.run.history import is_costly
 from gdjax.run.loop import Loop
 
 RECORD_BYTES = 2**21  # that one call may return
@@ -45,6 +46,8 @@ class Programs:
         self._compiled: dict[tuple[Stage, Any], Future[Any]] = {}
         self._jitted: dict[Stage, Any] = {}
         self._shapes: dict[Stage, PyTree] = {}
+        self._kernels: set[Stage] = set()  # the stages whose loop became one
+        self._rewritten: dict[int, Any] = {}
         recorded = blueprint.problem.form.recorded
         point = 4 * len(recorded) + tree_bytes(blueprint.run.x) * ("params" in recorded)
         self.marks = int(np.clip(RECORD_BYTES // (point * plan.tiles * plan.width), 1, 256)) if recorded else 0
@@ -64,17 +67,21 @@ class Programs:
     def compile(self, stage: Stage, device: Any) -> Future[Any]:
         """Traces in this thread, under the caller's JAX settings, and compiles in another."""
         if (stage, device) not in self._compiled:
+            problem = self.blueprint.problem
             if stage not in self._jitted:
                 slab = functools.partial(self._slab, stage)
-                self._jitted[stage] = jax.jit(slab, compiler_options=compiler_options(self.plan, hot=stage != BEGIN))
+                light = stage == BEGIN or (stage.totals is not None and problem.val_data is None)
+                self._jitted[stage] = jax.jit(slab, compiler_options=compiler_options(self.plan, hot=not light))
             jitted = self._jitted[stage]
             traced = jitted.trace(self._arguments(stage, device))
             skipped = len(self.plan.leading())
             self._shapes[stage] = jax.tree.map(
                 lambda a: jax.ShapeDtypeStruct(a.shape[skipped:], a.dtype), traced.out_info
             )
+            all_in_kernel = stage in self._kernels and not is_costly(problem) and problem.form.check_every == 1
+            options = wrapper_options() if all_in_kernel else None
             # Without a device the arguments are sharded, and jit must see them to know how.
-            finish: Any = (lambda: jitted) if device is None else traced.lower().compile
+            finish: Any = (lambda: jitted) if device is None else functools.partial(traced.lower().compile, options)
             self._compiled[stage, device] = threads().submit(finish)
         return self._compiled[stage, device]
 
@@ -149,13 +156,14 @@ class Programs:
         problem, origin = blueprint.treedef.unflatten(map(leaf, blueprint.slots, given))
         if plan.backend == "cpu":
             losses = {"loss": problem.loss, "reported_loss": problem.reported_loss}
-            tuned = {name: loss and with_products(loss) for name, loss in losses.items()}
+            tuned = {name: loss and with_products(loss, self._rewritten) for name, loss in losses.items()}
             problem = problem.replace(**tuned)
         if block is not None or totals is not None:
             fed = Streamed.like(problem.data).replace(block=block, totals=jax.tree.map(lanes, totals))
             problem = problem.replace(data=fed)
         run = jax.tree.structure(blueprint.run).unflatten(map(stored, state)) if state else None
-        wrappers = (lambda function: lift(flipping(function), plan.axis), functools.partial(fuse, plan=plan))
+        fusing = functools.partial(fuse, plan=plan, fused=lambda: self._kernels.add(stage))
+        wrappers = (lambda function: lift(flipping(function), plan.axis), fusing)
         loop = Loop(problem, *wrappers, gathered=plan.gathered, rows_ahead=plan.rows_ahead, burst=plan.burst)
         controls = Controls(numbers[0], numbers[1], numbers[2], numbers[3], numbers[4:])
         outputs = stage.function(Tile(loop, origin, run, controls, lanes(jnp.zeros(plan.width, bool))), *stage.options)

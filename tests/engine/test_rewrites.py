@@ -35,7 +35,7 @@ def test_products_and_convolutions(operation, shapes):
     def loss(arrays):
         return jnp.sum(weights * jnp.sin(operation(*arrays)))
 
-    (rewritten,) = with_products(Loss({"": trace(loss, arrays)}, [], "mean")).traces.values()
+    (rewritten,) = with_products(Loss({"": trace(loss, arrays)}, [], "mean"), {}).traces.values()
     names = {eqn.primitive.name for eqn in equations(rewritten.code.jaxpr)}
     assert "custom_vjp_call" in names and "conv_general_dilated" not in names
     found, wanted = (jax.tree.leaves(jax.jit(jax.value_and_grad(f))(arrays)) for f in (lambda a: rewritten(a), loss))
@@ -49,7 +49,7 @@ def test_picking_a_label_needs_no_scatter():
     def picked(scores):
         return jnp.take_along_axis(scores, np.int32([[1], [-1], [0], [3], [-4]]), axis=1)
 
-    (rewritten,) = with_products(Loss({"": trace(picked, scores)}, [], "mean")).traces.values()
+    (rewritten,) = with_products(Loss({"": trace(picked, scores)}, [], "mean"), {}).traces.values()
     assert "gather" not in {eqn.primitive.name for eqn in equations(rewritten.code.jaxpr)}
     np.testing.assert_array_equal(rewritten(scores), [[2], [6], [7], [np.nan], [np.nan]])
     np.testing.assert_array_equal(*(jax.jacrev(f)(scores) for f in (lambda a: rewritten(a), picked)))

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.engine.primitives import ALONG_AXES, ELEMENTWISE, called_jaxpr, is_pick
-from gdjax.engine.walk import bound, walk
 from gdjax.pytree import PyTree, Record
+from gdjax.run.walk import bound, walk
 
 SHORT_SIDE = 16  # a narrower matrix, such as a few targets a row, is transposed cheaply
 

@@ -18,8 +18,8 @@ from jax import Array, lax
 
 from gdjax.engine.primitives import ALONG_AXES, ELEMENTWISE, called_jaxpr, is_unrolled_product, scan_counts, spread
 from gdjax.engine.trigonometry import sine_or_cosine
-from gdjax.engine.walk import bound, walk
 from gdjax.pytree import PyTree, Record
+from gdjax.run.walk import bound, walk
 
 
 class Lanes(Record):

@@ -14,9 +14,9 @@ import numpy as np
 from jax import Array, lax
 
 from gdjax.engine.primitives import is_pick
-from gdjax.engine.walk import bound, walk
 from gdjax.run.objective import Loss
 from gdjax.run.tracing import Code, Traced, equations
+from gdjax.run.walk import bound, walk
 
 MOST_TAPS, MOST_PATCH_ENTRIES = 25, 2**22
 

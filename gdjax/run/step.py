@@ -16,6 +16,7 @@ from jax import Array
 
 from gdjax.pytree import PyTree, Record, tree_max, tree_norm, tree_sub, tree_where
 from gdjax.rules.base import Tick, restored
+from gdjax.run.masking import updated_if
 from gdjax.run.measure import gradient_sizes, measure, with_penalty
 from gdjax.run.metrics import MEASURED, ranking_metric
 from gdjax.run.packing import packed_like
@@ -99,8 +100,8 @@ def move(problem: Problem, run: Run, step: Array) -> Run:
     # A summed batch is only part of the loss, so it is set against that part of any penalty.
     part = problem.batch_share(step - 1) if problem.form.sampler and problem.loss.reduction == "sum" else None
     tick = Tick(jnp.maximum(problem.offset + step - 1, 0), run.value, gain=part)
-    moved = problem.rule.step(run.x, run.memory, run.grad, tick)
-    x, memory = tree_where((run.status == RUNNING) & (step > 0), moved, (run.x, run.memory))
+    update = functools.partial(problem.rule.step, run.x, run.memory, run.grad, tick)
+    x, memory = updated_if((run.status == RUNNING) & (step > 0), update, (run.x, run.memory))
     return run.replace(x=x, memory=memory)
 
 

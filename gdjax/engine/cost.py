@@ -16,12 +16,14 @@ from gdjax.engine.primitives import (
     REARRANGING,
     TRANSCENDENTAL,
     flags_of,
+    is_tiny_product,
     multiplications,
     varying,
 )
 
 # Nanoseconds on one core. Only their ratios decide a plan.
 ARITHMETIC, FUNCTION, MULTIPLICATION, OTHER = 0.05, 0.5, 0.03, 2.0
+DISPATCH = 15  # of an operation outside a kernel, given that XLA fuses some
 READING = 0.04  # a byte from memory
 ASSUMED_ITERATIONS = 16  # of a while loop
 
@@ -34,6 +36,8 @@ class Cost:
     shared_products: float = 0  # multiplications by a matrix that all runs share
     own_products: float = 0  # multiplications of two arrays that both differ between runs
     awkward: float = 0  # nanoseconds in operations that need the run axis first
+    operations: int = 0  # on arrays that differ between runs
+    needs_routines: bool = False  # whether any product of matrices is too large to write out
     largest: int = 1  # entries of the largest array that differs between runs
     scratch: int = 0  # bytes of all such arrays
     has_effects: bool = False  # such as printing, callbacks or mutable arrays, which may not batch
@@ -56,6 +60,9 @@ class Cost:
                 continue
             if name.startswith("reduce_") and (summed := eqn.invars[0].aval).ndim > 1:
                 self.sums_short_rows |= summed.size >= 256 and summed.shape[-1] < 8
+            self.operations += times
+            if name == "conv_general_dilated" or (name == "dot_general" and eqn.outvars[0].aval.ndim > 1):
+                self.needs_routines |= not is_tiny_product(eqn)
             size = max(getattr(var.aval, "size", 1) for var in eqn.outvars or eqn.invars)
             self.largest, self.scratch = max(self.largest, size), self.scratch + 4 * size
             if inner := list(jaxprs_in_params(eqn.params)) if not name.startswith("scatter") else []:

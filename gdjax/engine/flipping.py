@@ -47,7 +47,8 @@ def flipping(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
             return function(*args)
         shapes = [jax.ShapeDtypeStruct(a.array.shape[::-1], a.array.dtype) if is_flipped(a) else a for a in leaves]
         closed, outputs = jax.make_jaxpr(lambda *a: function(*treedef.unflatten(a)), return_shape=True)(*shapes)
-        return jax.tree.structure(outputs).unflatten(a if is_flipped(a) else flip(a) for a in _walk(closed, leaves))
+        found = walk(closed, leaves, _apply)
+        return jax.tree.structure(outputs).unflatten(a if is_flipped(a) else flip(a) for a in found)
 
     return flipped
 
@@ -75,15 +76,11 @@ def suits_flipping(jaxpr: Any, matrices: Sequence[bool]) -> bool:
     return _product in forms and not any(transposes)
 
 
-def _walk(closed: Any, inputs: list[Any]) -> list[Any]:
-    return walk(closed, inputs, _apply, lambda array: array)
-
-
 def _apply(eqn: Any, values: list[Any]) -> list[Any]:
     if not any(map(is_flipped, values)):
         return bound(eqn, *values)
     if (inner := called_jaxpr(eqn)) is not None:
-        return _walk(inner, values)
+        return walk(inner, values, _apply)
     form = _flipped_form(eqn)
     return form(eqn, *values) if form else bound(eqn, *map(unflip, values))
 

@@ -12,21 +12,21 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from gdjax.engine.plan import Plan
-from gdjax.engine.primitives import ALONG_AXES, CALLS, CONTROL, ELEMENTWISE, REARRANGING, multiplications
+from gdjax.engine.primitives import ALONG_AXES, CALLS, CONTROL, ELEMENTWISE, REARRANGING
 from gdjax.pytree import PyTree
 from gdjax.run.tracing import equations
 
-LIBRARY_FUSIONS, THREADED_PRODUCTS = "xla_cpu_experimental_ynn_fusion_type", "xla_cpu_multi_thread_eigen"
+LIBRARY_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
 TUNED = {
     "xla_cpu_enable_platform_dependent_math": False,  # its rsqrt runs one number at a time
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_copy_insertion_use_region_analysis": True,  # spares copies of a rule's memory at each step
 }
-# Small products are then compiled in place, and a step's operations are not handed to threads that must first wake.
-ONE_CORE = {THREADED_PRODUCTS: False, "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+# With this order a step's operations are not handed to threads that must first wake. Leave xla_cpu_multi_thread_eigen
+# on: without it XLA emits small products itself, and LLVM exhausts memory on some, such as 16 x 30 by 30 x 4.
+ONE_CORE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 LEVEL, NEW_EMITTERS = "xla_backend_optimization_level", "xla_cpu_use_fusion_emitters"
 KERNEL_SIZE = 3000  # operations; a larger kernel takes too long to compile
-KERNEL_PRODUCT = 2**12  # multiplications; a product of larger matrices is quicker outside one
 KERNEL_OPERATIONS = ELEMENTWISE | ALONG_AXES | REARRANGING | CALLS | CONTROL
 
 
@@ -54,15 +54,14 @@ def fuse(loop: Callable[[PyTree], PyTree], plan: Plan, fused: Callable[[], None]
 
     Otherwise XLA's runtime dispatches each operation of each step, which costs more than a small step's arithmetic.
     """
-    options = compiler_options(plan)
-    if not plan.fused or LIBRARY_FUSIONS not in options:
+    if not plan.fused or LIBRARY_FUSIONS not in compiler_options(plan):
         return loop
 
     def whole(carry: PyTree) -> PyTree:
         closed, shapes = jax.make_jaxpr(loop, return_shape=True)(carry)
         given = closed.consts, jax.tree.leaves(carry)
         operations = list(equations(closed.jaxpr))
-        if len(operations) > KERNEL_SIZE or not all(_fits_kernel(eqn, options) for eqn in operations):
+        if len(operations) > KERNEL_SIZE or not all(map(_fits_kernel, operations)):
             return jax.tree.structure(shapes).unflatten(jax.core.eval_jaxpr(closed.jaxpr, given[0], *given[1]))
 
         # XLA aborts on a kernel with an argument that it does not read. Handing back those that the loop does not
@@ -79,16 +78,16 @@ def fuse(loop: Callable[[PyTree], PyTree], plan: Plan, fused: Callable[[], None]
     return whole
 
 
-def _fits_kernel(eqn: Any, options: dict[str, Any]) -> bool:
+def _fits_kernel(eqn: Any) -> bool:
     if eqn.primitive.name == "scatter-add":  # XLA makes a plain update of one with a single index
         return eqn.invars[1].aval.ndim == 1
     if eqn.primitive.name != "dot_general":
         return eqn.primitive.name in KERNEL_OPERATIONS
+    # Within a kernel only matrix-vector products get a tiled loop.
     (summed, _), (batch, _) = eqn.params["dimension_numbers"]
     dtypes = {var.aval.dtype for var in (*eqn.invars, *eqn.outvars)}
     plain = dtypes in ({np.dtype(np.float32)}, {np.dtype(np.float64)})
-    by_vector = not batch and (not summed or (len(summed) == 1 and eqn.outvars[0].aval.ndim <= 1))
-    return plain and (by_vector or (THREADED_PRODUCTS in options and multiplications(eqn) <= KERNEL_PRODUCT))
+    return plain and not batch and (not summed or (len(summed) == 1 and eqn.outvars[0].aval.ndim <= 1))
 
 
 def _known(options: dict[str, Any]) -> dict[str, Any]:

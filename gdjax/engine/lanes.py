@@ -8,7 +8,6 @@ and leaves to `vmap` only the operations that it has no rule for.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdjax.engine.primitives import ALONG_AXES, ELEMENTWISE, called_jaxpr, is_unrolled_product, scan_counts, spread
+from gdjax.engine.products import multiply_and_sum
 from gdjax.engine.trigonometry import sine_or_cosine
 from gdjax.pytree import PyTree, Record
 from gdjax.run.walk import bound, walk
@@ -119,26 +119,12 @@ def _with_last_axis(eqn: Any, values: list[Value], width: int, bind: Callable[..
         numbers = numbers._replace(update_window_dims=(*numbers.update_window_dims, eqn.invars[2].aval.ndim))
         return bind(_wide(values[0], width), values[1].array, _wide(values[2], width), dimension_numbers=numbers)
     if name == "dot_general" and is_unrolled_product(eqn, all(value.varies for value in values)):
-        return [_runs_last(functools.partial(_multiply_and_sum, eqn), values)]
+        return [_runs_last(functools.partial(multiply_and_sum, eqn), values)]
     return None
 
 
 def _kept_axes(array: Any, varies: bool, rank: int) -> tuple[int, ...]:
     return (*range(jnp.ndim(array) - varies), *[rank] * varies)
-
-
-def _multiply_and_sum(eqn: Any, *operands: Array) -> Array:
-    """A product too small for a matrix routine to pay."""
-    summed, batch = eqn.params["dimension_numbers"]
-    out, free_before, factors = eqn.outvars[0].aval, len(batch[0]), []
-    shape = (*(operands[0].shape[axis] for axis in summed[0]), *out.shape)
-    for side, operand in enumerate(operands):
-        shared = (*summed[side], *batch[side])
-        free = [axis for axis in range(operand.ndim) if axis not in shared]
-        places = (*range(len(shared)), *(len(summed[0]) + free_before + i for i in range(len(free))))
-        factors.append(lax.broadcast_in_dim(operand.astype(out.dtype).transpose(*shared, *free), shape, places))
-        free_before += len(free)
-    return lax.reduce_sum(math.prod(factors[1:], start=factors[0]), tuple(range(len(summed[0]))))
 
 
 def _scan(eqn: Any, values: list[Value], width: int) -> list[Value]:

@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gdjax.engine.cost import MULTIPLICATION, Cost
+from gdjax.engine.cost import DISPATCH, MULTIPLICATION, Cost
 from gdjax.engine.site import Hardware
 
 VECTOR_WIDTH = 64  # LLVM unrolls a shorter loop over runs, and then fails to vectorize it
@@ -106,7 +106,7 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
     # Only a lone tile has idle cores to split a large gather over.
     room_ahead = GATHER_BYTES * (32 if not on_cpu else 4 if tiles == 1 else 1)
     rows_ahead = gather_bytes <= room_ahead // 16
-    flipped = on_cpu and work.flips and (axis == 0 or width == 1)
+    flipped = on_cpu and work.flips and cost.needs_routines and (axis == 0 or width == 1)
     return Plan(
         width=width,
         axis=axis if width > 1 else 0,
@@ -116,7 +116,7 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
         rows_ahead=rows_ahead,
         burst=1 if on_cpu else 16,
         fused=on_cpu and (tiles >= hardware.workers or cost.largest * width <= PARALLEL_SIZE),
-        libraries=(axis == 0 or flipped) and _suits_libraries(cost, width, flipped),
+        libraries=flipped or (axis == 0 and _suits_libraries(cost, width)),
         backend=hardware.backend,
         step_nanoseconds=step_nanoseconds,
         flipped=flipped,
@@ -154,9 +154,11 @@ def _vector_width(work: Work, hardware: Hardware) -> int:
     return _quickest(work, hardware, [*[8] * (work.cost.nanoseconds >= 50), *range(least, width + 33, 16)], overhead=16)
 
 
-def _suits_libraries(cost: Cost, width: int, flipped: bool) -> bool:
+def _suits_libraries(cost: Cost, width: int) -> bool:
+    if width == 1 and not cost.needs_routines and DISPATCH * cost.operations > cost.nanoseconds:
+        return False  # they would keep the loop from being one kernel
     products = MULTIPLICATION * (cost.shared_products + cost.own_products)
-    multiplies = (flipped or products + cost.awkward > cost.elementwise) and width * products > 1e3
+    multiplies = products + cost.awkward > cost.elementwise and width * products > 1e3
     return multiplies or (width * cost.largest >= 2**12 and not cost.sums_short_rows)
 
 
@@ -168,7 +170,9 @@ def _cached_width(work: Work, hardware: Hardware) -> int:
         return 1
     if cost.own_products > max(cost.shared_products, 2**20):  # large products gain nothing from company
         return 1
-    fits = CACHE_BYTES // (work.state_bytes + 4 * cost.largest)
+    # Each call of a matrix routine has a price, which is worth some misses of the cache.
+    room = CACHE_BYTES * (4 if cost.shared_products + cost.own_products > OWN_PRODUCT_LIMIT else 1)
+    fits = room // (work.state_bytes + 4 * cost.largest)
     least = min(32, max(4, 8 * CACHE_BYTES // work.state_bytes)) if cost.shared_products > 8 * cost.own_products else 1
     limit = min(max(fits, least), 256, work.cohort)
     return _quickest(work, hardware, range(1, limit + 1), TILE_STEP_NANOSECONDS / (1 + cost.nanoseconds) + 0.25)

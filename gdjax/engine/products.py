@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import string
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gdjax.engine.primitives import is_pick
+from gdjax.engine.primitives import is_pick, is_tiny_product
 from gdjax.run.objective import Loss
 from gdjax.run.tracing import Code, Traced, equations
 from gdjax.run.walk import bound, walk
@@ -21,36 +22,49 @@ from gdjax.run.walk import bound, walk
 MOST_TAPS, MOST_PATCH_ENTRIES = 25, 2**22
 
 
-def with_products(loss: Loss, known: dict[int, tuple[Code, list[Any]]]) -> Loss:
-    """`known` keeps what has been rewritten, for as long as the caller keeps the loss's code."""
+def with_products(loss: Loss, known: dict[int, tuple[Code, list[Any]]], written_out: bool = False) -> Loss:
+    """`known` keeps what has been rewritten. Tiny products are `written_out` so that they can be part of a kernel."""
 
     def rewritten(traced: Traced) -> Traced:
-        code, consts = known.get(id(traced.code)) or known.setdefault(id(traced.code), _rewritten(traced.code))
+        if id(traced.code) not in known:
+            known[id(traced.code)] = _rewritten(traced.code, written_out)
+        code, consts = known[id(traced.code)]
         return traced.replace(code=code, consts=[*consts, *traced.consts])
 
     return loss.replace(traces={name: rewritten(traced) for name, traced in loss.traces.items()})
 
 
-def _rewritten(code: Code) -> tuple[Code, list[Any]]:
-    jaxpr = code.jaxpr
-    if not any(_is_matrix_product(eqn) or _is_small_convolution(eqn) or is_pick(eqn) for eqn in equations(jaxpr)):
+def _rewritten(code: Code, written_out: bool) -> tuple[Code, list[Any]]:
+    def form_of(eqn: Any) -> Callable[..., Array] | None:
+        if written_out and is_tiny_product(eqn):
+            return multiply_and_sum
+        if _is_matrix_product(eqn):
+            return lambda eqn, *operands: _product(_subscripts(eqn), *operands)
+        return _as_product if _is_small_convolution(eqn) else _as_mask if is_pick(eqn) else None
+
+    def apply(eqn: Any, arrays: list[Any]) -> list[Any]:
+        if form := form_of(eqn):
+            return [form(eqn, *arrays)]
+        return walk(eqn.params["jaxpr"], arrays, apply) if eqn.primitive.name == "jit" else bound(eqn, *arrays)
+
+    if not any(map(form_of, equations(code.jaxpr))):
         return code, []
-    closed = jax.make_jaxpr(lambda *inputs: _evaluate(jaxpr, inputs))(*(var.aval for var in jaxpr.invars))
+    closed = jax.make_jaxpr(lambda *inputs: walk(code.jaxpr, inputs, apply))(*(var.aval for var in code.jaxpr.invars))
     return Code(closed.jaxpr, code.out_tree), closed.consts
 
 
-def _evaluate(jaxpr: Any, inputs: Any) -> list[Any]:
-    return walk(jaxpr, inputs, _apply, lambda array: array)
-
-
-def _apply(eqn: Any, arrays: list[Any]) -> list[Any]:
-    if _is_matrix_product(eqn):
-        return [_product(_subscripts(eqn), *arrays)]
-    if _is_small_convolution(eqn):
-        return [_as_product(eqn, *arrays)]
-    if is_pick(eqn):
-        return [_as_mask(eqn, *arrays)]
-    return _evaluate(eqn.params["jaxpr"], arrays) if eqn.primitive.name == "jit" else bound(eqn, *arrays)
+def multiply_and_sum(eqn: Any, *operands: Array) -> Array:
+    """A product too small for a matrix routine to pay."""
+    summed, batch = eqn.params["dimension_numbers"]
+    out, free_before, factors = eqn.outvars[0].aval, len(batch[0]), []
+    shape = (*(operands[0].shape[axis] for axis in summed[0]), *out.shape)
+    for side, operand in enumerate(operands):
+        shared = (*summed[side], *batch[side])
+        free = [axis for axis in range(operand.ndim) if axis not in shared]
+        places = (*range(len(shared)), *(len(summed[0]) + free_before + i for i in range(len(free))))
+        factors.append(lax.broadcast_in_dim(operand.astype(out.dtype).transpose(*shared, *free), shape, places))
+        free_before += len(free)
+    return lax.reduce_sum(math.prod(factors[1:], start=factors[0]), tuple(range(len(summed[0]))))
 
 
 def _as_mask(eqn: Any, source: Array, indices: Array) -> Array:

@@ -31,5 +31,5 @@ def updated_if(condition: Array, update: Callable[[], PyTree], old: PyTree) -> P
     def apply(eqn: Any, arrays: list[Any]) -> list[Any]:
         return [choose(owner[var], new) if var in owner else new for var, new in zip(eqn.outvars, bound(eqn, *arrays))]
 
-    found = walk(closed, [], apply, lambda array: array)
+    found = walk(closed, [], apply)
     return treedef.unflatten(choose(index, new) for index, new in enumerate(found))

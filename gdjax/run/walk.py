@@ -10,7 +10,9 @@ from jax.extend.core import Literal
 T = TypeVar("T")
 
 
-def walk(closed: Any, inputs: Sequence[T], apply: Callable[[Any, list[T]], Sequence[T]], constant: Callable) -> list[T]:
+def walk(
+    closed: Any, inputs: Sequence[T], apply: Callable[[Any, list[T]], Sequence[T]], constant: Callable = lambda a: a
+) -> list[T]:
     """The outputs, when `apply` does each equation. `constant` makes a value for it of an array in the jaxpr."""
     jaxpr = getattr(closed, "jaxpr", closed)
     known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*map(constant, getattr(closed, "consts", ())), *inputs)))

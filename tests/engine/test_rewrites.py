@@ -23,11 +23,13 @@ def convolve(layout, strides, padding, dilation=None):
         (convolve(("NCHW", "OIHW", "CWNH"), (1, 2), [(-1, 2), (0, 1)], (2, 1)), [(2, 3, 7, 6), (4, 3, 3, 2)]),
         (jax.jit(convolve(("NCW", "OIW", "NCW"), (3,), "VALID")), [(2, 3, 11), (4, 3, 5)]),
         (jnp.matmul, [(2, 5, 3), (3, 4)]),
+        (jnp.matmul, [(20, 15), (15, 4)]),
         (lambda a, b: jnp.einsum("kij,lkm->ijlm", a, b), [(3, 2, 5), (4, 3, 6)]),
         (lambda a, b: jax.vmap(lambda row: a @ row)(b), [(4, 3), (5, 3)]),
     ],
 )
-def test_products_and_convolutions(operation, shapes):
+@pytest.mark.parametrize("written_out", [False, True])
+def test_products_and_convolutions(operation, shapes, written_out):
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
     weights = rng.standard_normal(jax.eval_shape(operation, *arrays).shape, np.float32)
@@ -35,9 +37,9 @@ def test_products_and_convolutions(operation, shapes):
     def loss(arrays):
         return jnp.sum(weights * jnp.sin(operation(*arrays)))
 
-    (rewritten,) = with_products(Loss({"": trace(loss, arrays)}, [], "mean"), {}).traces.values()
+    (rewritten,) = with_products(Loss({"": trace(loss, arrays)}, [], "mean"), {}, written_out).traces.values()
     names = {eqn.primitive.name for eqn in equations(rewritten.code.jaxpr)}
-    assert "custom_vjp_call" in names and "conv_general_dilated" not in names
+    assert "conv_general_dilated" not in names and ("custom_vjp_call" in names or "dot_general" not in names)
     found, wanted = (jax.tree.leaves(jax.jit(jax.value_and_grad(f))(arrays)) for f in (lambda a: rewritten(a), loss))
     for a, b in zip(found, wanted):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)

@@ -19,6 +19,7 @@ from gdjax.pytree import PyTree, Record, as_count, is_key, static
 from gdjax.rules.search.flat import flatten, unflatten
 from gdjax.rules.skeleton import Skeleton
 from gdjax.run.tracing import Traced, trace
+from gdjax.solve.additivity import Trial, trial_rows
 
 
 class Options(TypedDict, total=False):
@@ -113,6 +114,7 @@ class Surface:
     def whole(self) -> Sheet:
         if self.chunk_size is not None and self.chunk_size < self.rows:
             self.check_reduction()
+            self._check_chunks()
         return self.sheet(self.rows)
 
     def on_rows(self, rows: Any) -> Surface:
@@ -164,15 +166,26 @@ class Surface:
 
     def check_reduction(self) -> None:
         """Splitting rows scales a gradient wrongly if a sum was declared a mean, or the reverse."""
-        copies = [self.on_rows(np.tile(np.arange(min(self.rows, 4)), n)).data for n in (1, 2, 3)]
-        one, two, three = map(
-            float, jax.jit(lambda x, copies: [self.call(x, c) for c in copies])(self.trainable, copies)
-        )
+        one, two, three = self._losses([np.tile(np.arange(min(self.rows, 4)), n) for n in (1, 2, 3)]).tolist()
         adds_up = abs(three - 2 * two + one) < 0.02 * abs(two - one) and abs(two - one) > 0.02 * abs(one)
         if self.reduction == "mean" and adds_up:
             raise ValueError("reduction is 'mean', but the loss is a sum over rows. Pass 'sum'.")
         if self.reduction == "sum" and abs(two - 2 * one) > 0.04 * abs(one):
             raise ValueError("reduction is 'sum', but the loss does not double on doubled rows. Write it as a mean.")
+
+    def _check_chunks(self) -> None:
+        first, second = np.split(both := trial_rows(self.rows), 2)
+        losses = self._losses([first, second, np.tile(first, 2), both])
+        trial = Trial._make([*losses.tolist(), float(jnp.finfo(losses.dtype).eps)])
+        if np.isfinite(trial.joined) and not trial.adds_up(self.reduction):
+            raise ValueError(
+                f"The loss of many rows is not the {self.reduction} of the losses of their parts, so chunk_size would "
+                "change it. Leave that out."
+            )
+
+    def _losses(self, picks: list[np.ndarray]) -> np.ndarray:
+        batches = [self.on_rows(rows).data for rows in picks]
+        return np.asarray(jax.jit(lambda x, batches: [self.call(x, b) for b in batches])(self.trainable, batches))
 
 
 def generator(key: Array | None) -> np.random.Generator:

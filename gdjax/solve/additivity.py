@@ -31,12 +31,22 @@ class Trial(NamedTuple):
     joined: float
     eps: float
 
+    def adds_up(self, reduction: str) -> bool:
+        first, second, doubled, joined, eps = self
+        factor, rounding = 2 if reduction == "sum" else 1, max(1e-5, 4 * eps) * (abs(first) + abs(second))
+        return abs(doubled - factor * first) <= rounding >= abs(joined - factor * (first + second) / 2)
+
+
+def trial_rows(count: int) -> np.ndarray:
+    """The numbers of the rows in the two pieces, which come from all over the data."""
+    return np.linspace(0, count - 1, 2 * PIECE).round().astype(int)
+
 
 def adds_up(
     function: Callable[..., Any], traced: Traced, signature: Signature, start: PyTree, data: PyTree, reduction: str
 ) -> bool:
     """Whether the loss of many rows follows from those of their parts. Raises if `reduction` is the wrong one."""
-    first, second, doubled, joined, eps = _trial(function, traced, signature, start, data)
+    first, _, doubled, joined, _ = trial = _trial(function, traced, signature, start, data)
     if not math.isfinite(joined):
         return True  # nothing can be told, and the run itself will report the NaN
     said = f"({first:.4g} on a batch, {doubled:.4g} on that batch doubled), but reduction is {reduction!r}"
@@ -45,8 +55,7 @@ def adds_up(
         raise ValueError(f"The loss grows with the number of rows {said}. Pass reduction='sum', or take a mean.")
     if reduction == "sum" and abs(doubled - first) < 0.1 * abs(first):
         raise ValueError(f"The loss is not a sum over rows {said}. Pass reduction='mean'.")
-    factor, rounding = 2 if reduction == "sum" else 1, max(1e-5, 4 * eps) * (abs(first) + abs(second))
-    return noisy or (abs(doubled - factor * first) <= rounding >= abs(joined - factor * (first + second) / 2))
+    return noisy or trial.adds_up(reduction)
 
 
 def _trial(function: Callable[..., Any], traced: Traced, signature: Signature, start: PyTree, data: PyTree) -> Trial:
@@ -62,7 +71,7 @@ def _trial(function: Callable[..., Any], traced: Traced, signature: Signature, s
     def pieces(array: Any) -> Any:
         if isinstance(array, jax.core.Tracer):
             return stand_in(batch_like(array, 2 * PIECE))
-        rows = np.linspace(0, len(array) - 1, 2 * PIECE).round().astype(int)
+        rows = trial_rows(len(array))
         if is_key(array):
             return array[rows]
         on_host = not isinstance(array, jax.Array) or next(iter(array.devices())).platform == "cpu"

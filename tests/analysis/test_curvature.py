@@ -147,6 +147,7 @@ def test_a_changed_global_is_seen():
         (summed, {"chunk_size": 16}, "the loss is a sum over rows"),
         (lambda w, b: summed(w, b) + w @ w, {"chunk_size": 16}, "the loss is a sum over rows"),
         (lambda w, b: summed(w, b) + w @ w, {"chunk_size": 16, "reduction": "sum"}, "does not double"),
+        (lambda w, b: problems.squared_error(w, b) ** 0.5, {"chunk_size": 16}, "chunk_size would change it"),
         (summed, {"data": gd.Stream((X, Y))}, "Pass a sample"),
         (summed, {"data": (X, Y[1:])}, "same first axis"),
         (summed, {"data": (X, np.where(np.arange(50) == 7, np.nan, Y))}, r"data\[1\] has a NaN .* row 7"),

@@ -69,7 +69,7 @@ def multiply_and_sum(eqn: Any, *operands: Array) -> Array:
 
 def _as_mask(eqn: Any, source: Array, indices: Array) -> Array:
     """Its gradient is a select, which XLA fuses with its neighbours, and not a scatter."""
-    wanted = indices.reshape(source.shape[:-1])
+    wanted = indices.reshape(source.shape[:-1]).astype(np.int32)
     chosen = wanted[..., None] == lax.broadcasted_iota(np.int32, source.shape, source.ndim - 1)
     picked = jnp.where(chosen, source, 0).sum(axis=-1)
     return jnp.where(chosen.any(axis=-1), picked, eqn.params["fill_value"]).reshape(eqn.outvars[0].aval.shape)

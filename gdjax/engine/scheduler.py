@@ -31,7 +31,8 @@ EXCHANGE_SECONDS = 10.0  # between processes, after which the live runs are deal
 
 class Rung(NamedTuple):
     limits: Sequence[int]  # a step for each fleet
-    act: Callable[[Sequence[Fleet]], None]  # may prune runs or recall them, once every run has been measured there
+    # May prune runs or recall them, once every run has been measured there. True asks for the same rung again.
+    act: Callable[[Sequence[Fleet]], bool | None]
 
 
 class Scheduler:
@@ -69,12 +70,12 @@ class Scheduler:
                 store.save(self.fleets, self._rungs_passed)
 
     def _climb(self, rungs: Sequence[Rung]) -> None:
-        for limits, act in rungs[self._rungs_passed :]:
+        while self._rungs_passed < len(rungs):
+            limits, act = rungs[self._rungs_passed]
             if not self._advance(limits):
                 break
             self._conclude()
-            act(self.fleets)
-            self._rungs_passed += 1
+            self._rungs_passed += not act(self.fleets)
         else:
             self._advance([fleet.job.budget for fleet in self.fleets])
         self._conclude()

@@ -28,8 +28,8 @@ class SuccessiveHalving:
     the paused settings most like those that ended best are recalled, and run to the end.
 
     Each of these three rounds finishes as many settings as `share` of all the steps allows, and `at_least` so many.
-    A setting is judged by the mean of `metric` over the axes `over`; if there are no other axes, each run is judged
-    alone.
+    Further rounds replace those that fail. A setting is judged by the mean of `metric` over the axes `over`; if there
+    are no other axes, each run is judged alone.
     """
 
     metric: str | None = None
@@ -69,7 +69,7 @@ class Contest:
         return min(1, self.policy.first + self._round_cost * self.together)
 
     def rungs(self, budgets: Sequence[int]) -> list[Rung]:
-        acts = [(self.policy.first, self._scout), (1 / 2, self._halve), *[(1, self._recall)] * RECALLS]
+        acts = [(self.policy.first, self._scout), (1 / 2, self._halve), (1, self._recall)]
         return [Rung([math.ceil(share * budget) for budget in budgets], act) for share, act in acts]
 
     def _round_size(self, sound: int) -> int:
@@ -81,31 +81,33 @@ class Contest:
         for fleet in fleets:
             fleet.rung_cost[:] = self._costs(fleet)
         early = self._standings([fleet.rung_cost for fleet in fleets])
-        order = early.order[self._with([fleet.unfinished for fleet in fleets])[early.order]]
+        order = _ranked(early, self._with([fleet.unfinished for fleet in fleets]))
         count = min(len(order), 2 * self._round_size(len(early.order)))
         self._only(order[np.linspace(0, max(SCOUTED * (len(order) - 1), count - 1), count).astype(int)], fleets)
 
     def _halve(self, fleets: Sequence[Fleet]) -> None:
         early, now = self._early_and_now(fleets)
-        order = now.order[self._with([fleet.unfinished & ~fleet.pruned for fleet in fleets])[now.order]]
+        order = _ranked(now, self._with([fleet.unfinished & ~fleet.pruned for fleet in fleets]))
         self._only(_survivors(order, now, early.mean - now.mean, self._round_size(len(early.order))), fleets)
 
-    def _recall(self, fleets: Sequence[Fleet]) -> None:
+    def _recall(self, fleets: Sequence[Fleet]) -> bool:
+        """Whether there is another round. Settings that failed are replaced, if that fills over half of one."""
         early, now = self._early_and_now(fleets)
-        paused = self._with([fleet.pruned for fleet in fleets])
-        waiting = early.order[paused[early.order]]
-        halved = self._with([f.pruned & (f.clock > math.ceil(self.policy.first * f.job.budget)) for f in fleets])
-        ended, outcomes = ~paused & (early.failed < 1), np.ones(self._settings)
-        if len(waiting) and ended.any():
-            outcomes[ended] = quantiles(_merits(now)[ended])
-            features, known = np.transpose([quantiles(_merits(early)), *self._places]), ended | halved
+        paused, size = self._with([fleet.pruned for fleet in fleets]), self._round_size(len(early.order))
+        went_on = self._with([f.clock > math.ceil(self.policy.first * f.job.budget) for f in fleets])
+        waiting, places = _ranked(early, paused), (1 + RECALLS) * size - np.sum(went_on & ~paused & (now.failed < 1))
+        if not len(waiting) or places <= size / 2:
+            return False
+        ended, outcomes = ~paused & (went_on | (now.failed < 1)), np.ones(self._settings)
+        outcomes[ended] = quantiles(_merits(now)[ended])  # those that were halved away count as the worst
+        features, known = np.transpose([quantiles(_merits(early)), *self._places]), ended | went_on
+        if known.any():
             waiting = waiting[np.argsort(predicted(features[known], outcomes[known], features[waiting]), kind="stable")]
-        self._only(waiting[: self._round_size(len(early.order))], fleets)
+        self._only(waiting[: min(size, places)], fleets)
+        return True
 
     def _only(self, settings: np.ndarray, fleets: Sequence[Fleet]) -> None:
-        """Lets these go on, and pauses the rest. With none to choose, as when no metric is finite, nothing changes."""
-        if not len(settings):
-            return
+        """Lets these go on, and pauses the rest."""
         bounds = np.cumsum([fleet.job.runs for fleet in fleets])[:-1]
         for fleet, chosen in zip(fleets, np.split(np.isin(self._setting, settings), bounds)):
             fleet.pruned[:] = fleet.unfinished & ~chosen
@@ -123,6 +125,12 @@ class Contest:
     def _with(self, runs: Sequence[np.ndarray]) -> np.ndarray:
         """For each setting, whether it has any of these runs."""
         return np.bincount(self._setting, np.concatenate(runs)) > 0
+
+
+def _ranked(table: Standings, wanted: np.ndarray) -> np.ndarray:
+    """The wanted settings, best first. Those with no finite cost come last, since a metric may be NaN only at first."""
+    order = np.concatenate([table.order, np.flatnonzero(table.failed == 1)])
+    return order[wanted[order]]
 
 
 def _merits(table: Standings) -> np.ndarray:

@@ -74,7 +74,8 @@ def _which(table: Table, status: Status) -> str:
     if _data_sets(coords) and len(names := coords.varying()) == 1 and 2 * ended.sum() < len(table):
         labels = [str(label) for label in coords[names[0]][ended][:NAMED]]
         return f" ({names[0]} {', '.join(labels + ['...'] * bool(ended.sum() > NAMED))})"
-    return _where(coords, ended) if status in FAILED else ""
+    # A pruned run might have failed later, so failure may start anywhere among them.
+    return _where(coords, ended) if status in FAILED and Status.PRUNED not in table.counts else ""
 
 
 def _where(coords: Coordinates, failed: np.ndarray) -> str:
@@ -189,6 +190,8 @@ def _finds(table: Table, best: int) -> list[str]:
         return []
     loss, unit = table.loss, typical_fall(table, table.loss[best])
     tol = 1e-5 if loss.dtype == np.float32 else 1e-9
-    count = int(((loss <= loss[best] + tol * max(abs(loss[best]), unit)) & (table.status < Status.DIVERGED)).sum())
-    advice = "; more starts may find a lower one" if count < min(SELDOM, len(table)) else ""
-    return [f"that loss was reached from {count:,} of {len(table):,} starts{advice}"]
+    tried = table.status != Status.PRUNED
+    near = (loss <= loss[best] + tol * max(abs(loss[best]), unit)) & (table.status < Status.DIVERGED)
+    count, starts = int((near & tried).sum()), int(tried.sum())
+    advice = "; more starts may find a lower one" if count < min(SELDOM, starts) else ""
+    return [f"that loss was reached from {count:,} of {starts:,} {'' if tried.all() else 'unpruned '}starts{advice}"]

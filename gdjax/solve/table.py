@@ -153,6 +153,10 @@ class Table:
     def best_setting(self, metric: str | None = None, over: str | Sequence[str] = "seed") -> dict[str, Any]:
         """The labels of the setting with the best mean over the axes `over`, among those that fail least often."""
         table, averaged = self.standings(metric, over), self.coords.named(over)
+        if not len(table.order) and Status.PRUNED in self.counts and np.isfinite(self._costs(metric, averaged)).any():
+            raise ValueError(
+                f"Every setting had a run pruned. To prune settings whole, sweep with SuccessiveHalving(over={over!r})."
+            )
         if not len(table.order):
             raise self._no_winner()
         winner = self.coords.at(table.first_run[table.order[0]])

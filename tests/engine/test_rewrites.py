@@ -54,6 +54,10 @@ def test_picking_a_label_needs_no_scatter():
     (rewritten,) = with_products(Loss({"": trace(picked, scores)}, [], "mean"), {}).traces.values()
     assert "gather" not in {eqn.primitive.name for eqn in equations(rewritten.code.jaxpr)}
     np.testing.assert_array_equal(rewritten(scores), [[2], [6], [7], [np.nan], [np.nan]])
+    unsigned = trace(lambda a: jnp.take_along_axis(a, np.ones((5, 1), np.uint8), axis=1), scores)
+    np.testing.assert_array_equal(
+        with_products(Loss({"": unsigned}, [], "mean"), {}).traces[""](scores), scores[:, 1:2]
+    )
     np.testing.assert_array_equal(*(jax.jacrev(f)(scores) for f in (lambda a: rewritten(a), picked)))
 
 

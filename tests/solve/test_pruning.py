@@ -1,4 +1,5 @@
 import functools
+import itertools
 import re
 
 import jax
@@ -131,11 +132,43 @@ def test_nothing_is_pruned_by_a_metric_that_is_never_finite():
     assert (runs.steps == 64).all()
 
 
-@pytest.mark.parametrize("passed", [1, 2, 3])
-def test_a_resumed_sweep_makes_the_same_choices(passed, tmp_path, monkeypatch):
+def test_a_metric_may_be_nan_at_first():
+    runs = scripted({"a": Axis("a", np.arange(12.0))}, lambda a: jnp.stack([jnp.where(a < 10, jnp.nan, a), a, a]))
+    assert runs.best_setting("score") == {"a": 0}
+
+
+def test_settings_that_fail_late_are_replaced():
+    rule = gd.GradientDescent(Axis("lr", np.linspace(0.7, 3, 40)))
+    solve = functools.partial(gd.sweep, lambda w: 0.01 * w[0] ** 2 + w[1] ** 2, [1.0, 1e-12], rule, steps=512)
+    full, pruned = solve(), solve(prune=gd.SuccessiveHalving())
+    assert pruned.best_setting() == full.best_setting()
+    assert "lr >=" in str(full) and ("lr >=" in str(pruned)) == (Status.PRUNED not in pruned.counts)
+
+
+def test_the_summary_claims_nothing_of_pruned_runs():
+    draw = functools.partial(jax.random.normal, shape=(2,))
+    runs = gd.sweep(quadratic, draw, gd.GradientDescent(0.02), seeds=40, key=key(), prune=gd.SuccessiveHalving())
+    finished = 40 - runs.counts[Status.PRUNED]
+    assert f"from {finished} of {finished} unpruned starts" in str(runs)
+    runs = gd.sweep(
+        quadratic, 1.0, gd.GradientDescent(Axis("lr", np.logspace(-5, 3, 80))), prune=gd.SuccessiveHalving()
+    )
+    assert "diverged" in str(runs) and "lr >=" not in str(runs)
+
+
+def test_folds_that_were_pruned_apart_are_explained():
+    runs = scripted({"a": Axis("a", np.arange(20.0)), "b": Axis("fold", np.arange(20.0))}, lambda a, b: jnp.full(3, b))
+    with pytest.raises(ValueError, match=r"SuccessiveHalving\(over='fold'\)"):
+        runs.best_setting("score", over="fold")
+
+
+@pytest.mark.parametrize("saves", [2, 3, 4])
+def test_a_resumed_sweep_makes_the_same_choices(saves, tmp_path, monkeypatch):
+    count = itertools.count(1)
+
     def save_and_crash(store, fleets, rungs, save=Store.save):
         save(store, fleets, rungs)
-        if rungs == passed:
+        if next(count) == saves:
             raise SystemExit
 
     checkpoint = gd.Checkpoint(tmp_path, every=0)

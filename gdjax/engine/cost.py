@@ -38,6 +38,7 @@ class Cost:
     awkward: float = 0  # nanoseconds in operations that need the run axis first
     operations: int = 0  # on arrays that differ between runs
     needs_routines: bool = False  # whether any product of matrices is too large to write out
+    multiplies_vectors: bool = False  # a matrix by a vector, which fits a kernel for one run but not for a tile
     largest: int = 1  # entries of the largest array that differs between runs
     scratch: int = 0  # bytes of all such arrays
     has_effects: bool = False  # such as printing, callbacks or mutable arrays, which may not batch
@@ -63,6 +64,8 @@ class Cost:
             self.operations += times
             if name == "conv_general_dilated" or (name == "dot_general" and eqn.outvars[0].aval.ndim > 1):
                 self.needs_routines |= not is_tiny_product(eqn)
+            elif name == "dot_general":
+                self.multiplies_vectors |= eqn.outvars[0].aval.ndim == 1
             size = max(getattr(var.aval, "size", 1) for var in eqn.outvars or eqn.invars)
             self.largest, self.scratch = max(self.largest, size), self.scratch + 4 * size
             if inner := list(jaxprs_in_params(eqn.params)) if not name.startswith("scatter") else []:

@@ -157,6 +157,8 @@ def _vector_width(work: Work, hardware: Hardware) -> int:
 def _suits_libraries(cost: Cost, width: int) -> bool:
     if width == 1 and not cost.needs_routines and DISPATCH * cost.operations > cost.nanoseconds:
         return False  # they would keep the loop from being one kernel
+    if width > 1 and cost.multiplies_vectors and not cost.sums_short_rows:
+        return True
     products = MULTIPLICATION * (cost.shared_products + cost.own_products)
     multiplies = products + cost.awkward > cost.elementwise and width * products > 1e3
     return multiplies or (width * cost.largest >= 2**12 and not cost.sums_short_rows)

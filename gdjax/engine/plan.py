@@ -106,7 +106,9 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
     # Only a lone tile has idle cores to split a large gather over.
     room_ahead = GATHER_BYTES * (32 if not on_cpu else 4 if tiles == 1 else 1)
     rows_ahead = gather_bytes <= room_ahead // 16
-    flipped = on_cpu and work.flips and cost.needs_routines and (axis == 0 or width == 1)
+    # XLA splits a lone tile's products over cores, and does that badly for large weights times a narrow batch.
+    splits_badly = tiles < hardware.workers and work.state_bytes > max(2 * CACHE_BYTES, 100 * cost.largest)
+    flipped = on_cpu and work.flips and cost.needs_routines and (axis == 0 or width == 1) and not splits_badly
     return Plan(
         width=width,
         axis=axis if width > 1 else 0,

@@ -21,8 +21,8 @@ from gdjax.engine.products import with_products
 from gdjax.engine.site import threads
 from gdjax.engine.stages import BEGIN, Controls, Stacked, Stage, Tile
 from gdjax.pytree import PyTree, tree_bytes
-from gdjax.run.history import is_costly
 from gdjax.run.loop import Loop
+from gdjax.run.problem import Problem
 
 RECORD_BYTES = 2**21  # that one call may return
 
@@ -78,8 +78,7 @@ class Programs:
             self._shapes[stage] = jax.tree.map(
                 lambda a: jax.ShapeDtypeStruct(a.shape[skipped:], a.dtype), traced.out_info
             )
-            all_in_kernel = stage in self._kernels and not is_costly(problem) and problem.form.check_every == 1
-            options = wrapper_options() if all_in_kernel else None
+            options = wrapper_options() if stage in self._kernels and not _may_measure(problem) else None
             # Without a device the arguments are sharded, and jit must see them to know how.
             finish: Any = (lambda: jitted) if device is None else functools.partial(traced.lower().compile, options)
             self._compiled[stage, device] = threads().submit(finish)
@@ -169,3 +168,9 @@ class Programs:
         outputs = stage.function(Tile(loop, origin, run, controls, lanes(jnp.zeros(plan.width, bool))), *stage.options)
         outputs = jax.tree.map(runs_first, outputs, is_leaf=lambda node: isinstance(node, Lanes | Stacked))
         return jax.tree.map(unflip, outputs, is_leaf=is_flipped)
+
+
+def _may_measure(problem: Problem) -> bool:
+    """Whether passes may be made between steps. `rerun` may record more, and must get the same compiler options."""
+    form = problem.form
+    return form.check_every > 1 or len(form.signs) > 1 or problem.rule.traits.looks_ahead or bool(problem.reported_loss)

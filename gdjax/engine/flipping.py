@@ -89,7 +89,7 @@ def _flipped_form(eqn: Any) -> Callable[..., list[Any]] | None:
     name = eqn.primitive.name
     if name in ELEMENTWISE:
         return _elementwise
-    if name in ALONG_AXES and "axes" in eqn.params and name.startswith(("reduce_", "arg")):
+    if name in ALONG_AXES and name.startswith(("reduce_", "arg")):
         return _reduction if eqn.params["axes"] else None
     if name == "dot_general" and all(var.aval.ndim == 2 for var in (*eqn.invars, *eqn.outvars)):
         return None if eqn.params["dimension_numbers"][1][0] else _product

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from gdjax.engine.plan import Plan
-from gdjax.engine.primitives import ALONG_AXES, CALLS, CONTROL, ELEMENTWISE, REARRANGING
+from gdjax.engine.primitives import ALONG_AXES, CALLS, CONTROL, ELEMENTWISE, REARRANGING, is_plain_product
 from gdjax.pytree import PyTree
 from gdjax.run.tracing import equations
 
@@ -81,13 +80,11 @@ def fuse(loop: Callable[[PyTree], PyTree], plan: Plan, fused: Callable[[], None]
 def _fits_kernel(eqn: Any) -> bool:
     if eqn.primitive.name == "scatter-add":  # XLA makes a plain update of one with a single index
         return eqn.invars[1].aval.ndim == 1
-    if eqn.primitive.name != "dot_general":
+    if not is_plain_product(eqn):
         return eqn.primitive.name in KERNEL_OPERATIONS
     # Within a kernel only matrix-vector products get a tiled loop.
     (summed, _), (batch, _) = eqn.params["dimension_numbers"]
-    dtypes = {var.aval.dtype for var in (*eqn.invars, *eqn.outvars)}
-    plain = dtypes in ({np.dtype(np.float32)}, {np.dtype(np.float64)})
-    return plain and not batch and (not summed or (len(summed) == 1 and eqn.outvars[0].aval.ndim <= 1))
+    return not batch and (not summed or (len(summed) == 1 and eqn.outvars[0].aval.ndim <= 1))
 
 
 def _known(options: dict[str, Any]) -> dict[str, Any]:

@@ -55,13 +55,19 @@ def is_unrolled_product(eqn: Any, both_vary: bool) -> bool:
     return both_vary or multiplications(eqn) <= SMALL_PRODUCT
 
 
+def is_plain_product(eqn: Any) -> bool:
+    """Whether it is a product that is all in float32, or all in float64."""
+    if eqn.primitive.name != "dot_general":
+        return False
+    return {var.aval.dtype.name for var in (*eqn.invars, *eqn.outvars)} in ({"float32"}, {"float64"})
+
+
 def is_tiny_product(eqn: Any) -> bool:
     """Whether a product of matrices, or a batch of products, is quicker as a multiply and a sum."""
-    if eqn.primitive.name != "dot_general" or eqn.outvars[0].aval.ndim < 2:
+    if not is_plain_product(eqn) or eqn.outvars[0].aval.ndim < 2:
         return False
     batch = math.prod(eqn.invars[0].aval.shape[axis] for axis in eqn.params["dimension_numbers"][1][0])
-    plain = {var.aval.dtype.name for var in (*eqn.invars, *eqn.outvars)} in ({"float32"}, {"float64"})
-    return plain and multiplications(eqn) <= max(SMALL_PRODUCT, SMALL_PRODUCT // 8 * batch)
+    return multiplications(eqn) <= max(SMALL_PRODUCT, SMALL_PRODUCT // 8 * batch)
 
 
 def is_pick(eqn: Any) -> bool:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gdjax.engine.primitives import is_pick, is_tiny_product
+from gdjax.engine.primitives import is_pick, is_plain_product, is_tiny_product
 from gdjax.run.objective import Loss
 from gdjax.run.tracing import Code, Traced, equations
 from gdjax.run.walk import bound, walk
@@ -76,11 +76,10 @@ def _as_mask(eqn: Any, source: Array, indices: Array) -> Array:
 
 
 def _is_matrix_product(eqn: Any) -> bool:
-    if eqn.primitive.name != "dot_general":
+    if not is_plain_product(eqn):
         return False
     avals, (summed, batch) = [var.aval for var in (*eqn.invars, *eqn.outvars)], eqn.params["dimension_numbers"]
-    plain = {aval.dtype.name for aval in avals} in ({"float32"}, {"float64"})
-    return plain and len(summed[0]) == 1 and not batch[0] and min(aval.ndim for aval in avals) >= 2
+    return len(summed[0]) == 1 and not batch[0] and min(aval.ndim for aval in avals) >= 2
 
 
 def _subscripts(eqn: Any) -> tuple[str, str, str]:

@@ -35,8 +35,9 @@ class Fleet:
         self.job, self.site, self.solo = job, site, solo
         self.blueprint, self._leaves = blueprint_of(job)
         self.plan = self._plan(math.ceil(together * job.runs), math.ceil(together * job.cohort), 1 if solo else width)
-        if together < 1:  # every run begins, and that takes fewer calls in slabs of the usual size
-            self.plan = dataclasses.replace(self.plan, tiles=self._plan(job.runs, job.cohort, self.plan.width).tiles)
+        if together < 1:  # every run begins, and most take only a few steps
+            brief = self._plan(job.runs, job.cohort, self.plan.width, brief=True)
+            self.plan = dataclasses.replace(self.plan, tiles=brief.tiles)
         self.spacing = spacing_of(job, self.blueprint, self.plan.width)
         self._resident: dict[Any, list[Any]] = {}
         self.pace = Pace()
@@ -111,10 +112,10 @@ class Fleet:
         """The runs that have moved since their outcome was last measured."""
         return ~self.concluded & (self.outcomes is not None)
 
-    def slabs(self, rows: np.ndarray) -> list[Slab]:
+    def slabs(self, rows: np.ndarray, singly: bool = False) -> list[Slab]:
         if self.solo or not len(rows):
             return [Slab(rows[None], self.plan)] * len(rows)
-        return slabs_of(rows, self.job.cohort, self.plan, len(self.site.lanes))
+        return slabs_of(rows, self.job.cohort, self.plan, len(rows) if singly else len(self.site.lanes))
 
     def leaves_on(self, device: Any) -> list[Any]:
         return self._resident[device]
@@ -127,13 +128,14 @@ class Fleet:
         outcome = conclude(self.job.problem, self.state.tree)
         return outcome._replace(status=judged_status(outcome, self.state.tree.first_loss))
 
-    def _plan(self, runs: int, cohort: int, width: int | None) -> Plan:
+    def _plan(self, runs: int, cohort: int, width: int | None, brief: bool = False) -> Plan:
         blueprint, sampler = self.blueprint, self.job.problem.form.sampler
         data = blueprint.data
         batch_bytes = tree_bytes(data) // rows_of(data) * sampler.batch_size if sampler else 0
         sizes = blueprint.state_bytes, batch_bytes, blueprint.cohort_bytes
         shared = self.solo and not self.site.sharded and can_share_passes(self.job.problem)
-        work = Work(runs, cohort, *blueprint.costs, *sizes, blueprint.flips, blueprint.pass_cost if shared else None)
+        pass_cost = blueprint.pass_cost if shared else None
+        work = Work(runs, cohort, *blueprint.costs, *sizes, blueprint.flips, pass_cost, brief)
         plan = make_plan(work, self.site.hardware, width)
         return dataclasses.replace(plan, fused=False, flipped=False) if self.site.sharded else plan
 

@@ -9,12 +9,24 @@ from gdjax.engine.programs import Programs
 FIRST_CALL, CALL, ROUND = 0.02, 0.25, 1.0  # seconds
 ROUND_OVERHEAD = 4e-4  # seconds
 PARKING_PER_RUN, PARKING_PER_BYTE = 4e-8, 5e-10  # seconds
+FEW_TILES, MOST_TURNS = 8, 8  # for each worker, and for each tile in a round
 
 
 def call_steps(programs: Programs, tiles: int) -> int:
     """Steps in one compiled call, which Ctrl-C and time limits must wait for."""
     seconds = FIRST_CALL if programs.tile_step_seconds is None else CALL
     return max(1, int(seconds / (tiles * _tile_step_seconds(programs))))
+
+
+def turn_steps(programs: Programs, tiles: int, workers: int, steps: int) -> int:
+    """How many of `steps` a tile takes before it makes way for another.
+
+    Three tiles keep two workers for the time of two, or of one and a half if they take turns.
+    """
+    if not tiles % workers or not workers < tiles < FEW_TILES * workers:
+        return steps
+    affordable = steps * _tile_step_seconds(programs) / (20 * _parking_seconds(programs, programs.plan.width))
+    return -(-steps // max(1, min(int(affordable), workers // math.gcd(tiles, workers), MOST_TURNS)))
 
 
 class Pace:
@@ -29,7 +41,7 @@ class Pace:
         blueprint, width = programs.blueprint, programs.plan.width
         tiles = -(-live // width)
         step = _tile_step_seconds(programs) * -(-tiles // workers)
-        parking = ROUND_OVERHEAD + live * (PARKING_PER_RUN + PARKING_PER_BYTE * blueprint.state_bytes)
+        parking = _parking_seconds(programs, live)
         steps = (max(ROUND, 30 * parking) if live > 1 else CALL) / step
         if blueprint.problem.stop and width > 1 and tiles > workers:
             # Packing often wastes time on the host, and packing seldom wastes it on runs that have ended.
@@ -37,6 +49,10 @@ class Pace:
             balanced = max(2 * cost, math.sqrt(4 * cost * max(clock, 0)), clock / 4, 8)
             steps = min(steps, balanced * 2 ** min(self._calm_rounds, 20))
         return max(1, int(steps))
+
+
+def _parking_seconds(programs: Programs, runs: int) -> float:
+    return ROUND_OVERHEAD + runs * (PARKING_PER_RUN + PARKING_PER_BYTE * programs.blueprint.state_bytes)
 
 
 def _tile_step_seconds(programs: Programs) -> float:

@@ -39,6 +39,7 @@ class Work(NamedTuple):
     data_bytes: int  # that each run needs for itself when nothing is shared
     flips: bool = False  # whether its matrices are better stored transposed
     pass_cost: Cost | None = None  # of a pass over the data, if cores could share it
+    brief: bool = False  # whether most runs take too few steps to repay a call for each tile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +101,7 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
     tiles = _tiles(work, width)
     own_data = work.data_bytes * (1 if shares else width)
     step_nanoseconds = 300 + width * (cost.nanoseconds + 0.05 * work.state_bytes)
-    in_slabs = on_cpu and step_nanoseconds < SLAB_NANOSECONDS
+    in_slabs = on_cpu and (work.brief or step_nanoseconds < SLAB_NANOSECONDS)
     room = SLAB_BYTES // (width * work.state_bytes + own_data) if in_slabs else 1
     gather_bytes = work.batch_bytes * (width if own_batches else 1)
     # Only a lone tile has idle cores to split a large gather over.

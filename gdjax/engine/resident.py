@@ -4,32 +4,37 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gdjax.engine.fleet import Fleet
+from gdjax.engine.pacing import turn_steps
+from gdjax.engine.parking import Slab
 from gdjax.engine.site import Task
 from gdjax.engine.voyage import Errand, Voyage
 
 Dispatch = Callable[[Sequence[Task]], None]
 
 
+class Leg(NamedTuple):
+    """Some runs of a fleet, and the steps that they take in this round."""
+
+    errand: Errand
+    rows: np.ndarray
+    clock: int
+    until: int
+
+
 def advance(errands: Sequence[Errand], dispatch: Dispatch) -> bool:
     """Takes the runs some way toward their limits. Returns whether any had a way to go."""
-    tasks = []
-    for fleet, limit, mine, halted in errands:
-        rows = np.flatnonzero(fleet.live & (fleet.clock < limit) & mine)
-        if not len(rows):
-            continue
-        clocks = fleet.clock[rows]
-        earliest = int(clocks.min())
-        span = fleet.pace.round_steps(fleet.programs, len(rows), len(fleet.site.lanes), earliest)
-        until = limit if limit - earliest < 1.25 * span else earliest + span
-        for clock in [earliest] if clocks.max() == earliest else np.unique(clocks[clocks < until]).tolist():
-            slabs = fleet.slabs(rows[clocks == clock])
-            tasks += [
-                functools.partial(_advance, functools.partial(Voyage, fleet, s, clock), until, halted) for s in slabs
-            ]
+    legs, tasks = [leg for errand in errands for leg in _legs(errand)], []
+    tiles = sum(-(-len(leg.rows) // leg.errand.fleet.plan.width) for leg in legs)
+    for errand, rows, clock, until in legs:
+        fleet = errand.fleet
+        turn = turn_steps(fleet.programs, tiles, len(fleet.site.lanes), until - clock)
+        slabs = fleet.slabs(rows, singly=turn < until - clock)
+        tasks += [functools.partial(_advance, errand, slab, clock, until, turn) for slab in slabs]
     dispatch(tasks)
     return bool(tasks)
 
@@ -39,14 +44,36 @@ def conclude(errands: Sequence[Errand], dispatch: Dispatch) -> None:
     dispatch([functools.partial(_conclude, *pair) for pair in slabs])
 
 
-def _advance(start: Callable[[], Voyage], until: int, halted: Callable[[], Any], device: Any) -> None:
-    voyage = start()  # made here, so that its arrays are freed as soon as it is parked
-    if voyage.clock < 0 or not halted():
-        voyage.board(device).advance(until, halted)
-        voyage.park()
+def _legs(errand: Errand) -> list[Leg]:
+    fleet, limit, mine, _ = errand
+    rows = np.flatnonzero(fleet.live & (fleet.clock < limit) & mine)
+    if not len(rows):
+        return []
+    clocks = fleet.clock[rows]
+    earliest = int(clocks.min())
+    span = fleet.pace.round_steps(fleet.programs, len(rows), len(fleet.site.lanes), earliest)
+    until = limit if limit - earliest < 1.25 * span else earliest + span
+    starts = [earliest] if clocks.max() == earliest else np.unique(clocks[clocks < until]).tolist()
+    return [Leg(errand, rows[clocks == clock], clock, until) for clock in starts]
 
 
-def _conclude(fleet: Any, slab: Any, device: Any) -> None:
-    voyage = Voyage(fleet, slab, 0).board(device)
-    outcome = voyage.measured()
-    voyage.settle(outcome, Voyage(fleet, slab, -1).board(device).measured() if voyage.doubts(outcome) else None)
+def _advance(errand: Errand, slab: Slab, clock: int, until: int, turn: int, device: Any) -> Task | None:
+    """Takes a turn of so many steps, and returns the task that takes the next."""
+    if clock >= 0 and errand.halted():
+        return None
+    voyage = Voyage(errand.fleet, slab, clock).board(device)
+    voyage.advance(min(until, clock + turn), errand.halted)
+    voyage.park()
+    if errand.fleet.stages.conclude and voyage.clock == errand.limit:  # spares unparking them only for that
+        _measure(voyage)
+    goes_on = voyage.clock < until and not voyage.status.all()
+    return functools.partial(_advance, errand, slab, voyage.clock, until, turn) if goes_on else None
+
+
+def _conclude(fleet: Fleet, slab: Slab, device: Any) -> None:
+    _measure(Voyage(fleet, slab, 0).board(device))
+
+
+def _measure(voyage: Voyage) -> None:
+    outcome, start = voyage.measured(), Voyage(voyage.fleet, voyage.slab, -1)
+    voyage.settle(outcome, start.board(voyage.device).measured() if voyage.doubts(outcome) else None)

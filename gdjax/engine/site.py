@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
-import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 
 DEFAULT_DEVICE_BYTES = 2**33
-Task = Callable[[Any], None]  # is given the device to run on
+Task = Callable[[Any], "Task | None"]  # is given the device to run on, and may return what is left of it
 
 
 class Hardware(NamedTuple):
@@ -40,19 +40,16 @@ class Site(NamedTuple):
 
     def run(self, tasks: Sequence[Task], waiting: Callable[[], None]) -> None:
         """Each worker takes the next task as soon as it is free. `waiting` is called now and then meanwhile."""
+        pending = collections.deque(tasks)
         if len(tasks) == 1:
-            return tasks[0](self.lanes[0])
-        pending: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        lanes, x64, abandoned = self.lanes[: len(tasks)], jax.enable_x64.value, threading.Event()
-        for task in (*tasks, *[None] * len(lanes)):
-            pending.put(task)
+            return _work_through(pending, self.lanes[0], lambda: False)
+        x64, abandoned = jax.enable_x64.value, threading.Event()
 
         def work(device: Any) -> None:
             with jax.enable_x64(x64), undebugged():  # the caller may have set it for its own thread only
-                while (task := pending.get()) and not abandoned.is_set():
-                    task(device)
+                _work_through(pending, device, abandoned.is_set)
 
-        futures = [threads().submit(work, device) for device in lanes]
+        futures = [threads().submit(work, device) for device in self.lanes[: len(tasks)]]
         try:
             while futures:
                 done, left = wait(futures, timeout=0.1, return_when="FIRST_EXCEPTION")
@@ -63,6 +60,16 @@ class Site(NamedTuple):
         finally:
             abandoned.set()
         return None
+
+
+def _work_through(pending: collections.deque[Task], device: Any, abandoned: Callable[[], bool]) -> None:
+    while not abandoned():
+        try:
+            task = pending.popleft()
+        except IndexError:
+            return
+        if rest := task(device):
+            pending.append(rest)
 
 
 @contextlib.contextmanager

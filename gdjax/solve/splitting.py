@@ -81,9 +81,8 @@ def split_loss(call: Call, rows: Rows, signature: Signature, start: PyTree, dyna
         _check_unsplit(function, signature, rows, chunk, reduction)
     # aux may not be a mean or a sum either, so it is not split unasked.
     unasked = sampler.batch_size if sampler and (rows.source or (additive and not call.has_aux)) else None
-    pass_chunk, val_chunk = (
-        chunk or _pass_chunk(rows.data, count, unasked, signature.x) for count in (rows.length, rows.val_length)
-    )
+    limit = unasked and not chunk and _pass_rows(rows.data, unasked, first, signature)
+    pass_chunk, val_chunk = (even_chunk(n, limit) if n and limit else chunk for n in (rows.length, rows.val_length))
     if rows.source is not None:
         pass_chunk = rows.source.batch_size if isinstance(rows.source, Batches) else pass_chunk or rows.length
     passed = _batches(rows.data, [rows.length], pass_chunk)
@@ -144,11 +143,16 @@ def _cached_chunk(data: PyTree, chunk: int, x: PyTree) -> int:
     return even_chunk(chunk, max(256, CACHE_BYTES // 2 // max(1, tree_bytes(batch_like(data, 1)))))
 
 
-def _pass_chunk(data: PyTree, rows: int | None, batch_size: int | None, x: PyTree) -> int | None:
-    if not rows or batch_size is None:
-        return None
-    entries = max(1, sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(one_run(data))))
-    return even_chunk(rows, max(batch_size, _cached_chunk(data, max(1, min(PASS_ROWS, PASS_ENTRIES // entries)), x)))
+def _pass_rows(data: PyTree, batch_size: int, on_batch: Traced, signature: Signature) -> int:
+    """The most rows that a minibatch run's pass over its data takes at once."""
+    leaves, code = jax.tree.leaves(one_run(data)), on_batch.code
+    rows = min(PASS_ROWS, PASS_ENTRIES // max(1, sum(math.prod(leaf.shape[1:]) for leaf in leaves)))
+    if jax.default_backend() == "cpu":
+        # What the loss makes of them should stay in the cache, unless large weights would then be read too often.
+        batch = code.arguments[len(jax.tree.leaves((signature.x, signature.riders))) :][: len(leaves)]
+        room = max(2 * CACHE_BYTES, 4 * tree_bytes(signature.x))
+        rows = min(rows, room * batch_size // max(1, Cost().add(code.jaxpr, code.flags(batch)).scratch))
+    return max(batch_size, _cached_chunk(data, max(1, rows), signature.x))
 
 
 def _batches(data: PyTree, sizes: list[Any], chunk: int | None) -> list[PyTree]:

@@ -11,9 +11,10 @@ import numpy as np
 from gdjax.engine.fleet import Fleet
 from gdjax.engine.scheduler import Rung
 from gdjax.pytree import as_count, as_number
+from gdjax.run.status import Status
 from gdjax.solve.coordinates import Coordinates
 from gdjax.solve.ranking import Standings, comparable_metric, costs_of, standings
-from gdjax.solve.surrogate import predicted, quantiles
+from gdjax.solve.surrogate import hoped_for, quantiles, steepest_course
 
 RECALLS = 2
 SCOUTED = 0.65  # of the settings, best first; the rest are hardly ever winners
@@ -58,11 +59,12 @@ class Contest:
         self._places = [quantiles(coords.levels(name)[1][firsts]) for name in telling]
         self._settings = len(firsts)
         self._round_cost = RECALLS + 1.5 - (RECALLS + 2) * policy.first  # in budgets, for each place in a round
+        self._full_round = max(policy.at_least, int((policy.share - policy.first) * len(firsts) / self._round_cost))
 
     @property
     def together(self) -> float:
         """The share of the runs that a round finishes."""
-        return min(1, self._round_size(self._settings) / self._settings)
+        return min(1, self._full_round / self._settings)
 
     @property
     def expected_share(self) -> float:
@@ -72,39 +74,63 @@ class Contest:
         acts = [(self.policy.first, self._scout), (1 / 2, self._halve), (1, self._recall)]
         return [Rung([math.ceil(share * budget) for budget in budgets], act) for share, act in acts]
 
-    def _round_size(self, sound: int) -> int:
-        """Settings that have failed at once would cost a full sweep nothing, so they earn no steps."""
-        spare = self.policy.share * sound - self.policy.first * self._settings
-        return max(self.policy.at_least, int(spare / self._round_cost))
+    def _allowance(self, fleets: Sequence[Fleet]) -> tuple[float, float]:
+        """The budgets that may be spent beyond the first rung, and those that have been.
+
+        Runs that fail cost a full sweep little, so its cost must be guessed. The paused ones are taken to fail like
+        those that went on, and as many more as failed in the latter half of the first rung.
+        """
+        budgets = np.concatenate([np.full(fleet.job.runs, max(1, fleet.job.budget)) for fleet in fleets])
+        steps, first = np.concatenate([f.state.tree.steps for f in fleets]), np.ceil(self.policy.first * budgets)
+        failed, went_on = np.concatenate([f.outcome.status >= Status.DIVERGED for f in fleets]), steps > first
+        saved = np.sum((1 - steps / budgets)[failed & went_on]) / max(1, went_on.sum())
+        lasting = np.mean(went_on | ~failed) * (1 - saved) - np.mean(failed & ~went_on & (steps > first / 2))
+        spent = np.mean(went_on * (steps - first) / budgets)
+        return self._settings * (self.policy.share * lasting - self.policy.first), self._settings * spent
+
+    def _round_size(self, fleets: Sequence[Fleet]) -> int:
+        return int(
+            np.clip(round(self._allowance(fleets)[0] / self._round_cost), self.policy.at_least, self._full_round)
+        )
+
+    def _places_left(self, fleets: Sequence[Fleet], finished: int) -> int:
+        allowed, spent = self._allowance(fleets)
+        least, most = ((1 + RECALLS) * size - finished for size in (self.policy.at_least, self._full_round))
+        return int(np.clip((allowed - spent) / (1 - self.policy.first), least, most))
 
     def _scout(self, fleets: Sequence[Fleet]) -> None:
         for fleet in fleets:
             fleet.rung_cost[:] = self._costs(fleet)
         early = self._standings([fleet.rung_cost for fleet in fleets])
         order = _ranked(early, self._with([fleet.unfinished for fleet in fleets]))
-        count = min(len(order), 2 * self._round_size(len(early.order)))
+        count = min(len(order), 2 * self._round_size(fleets))
         self._only(order[np.linspace(0, max(SCOUTED * (len(order) - 1), count - 1), count).astype(int)], fleets)
 
     def _halve(self, fleets: Sequence[Fleet]) -> None:
         early, now = self._early_and_now(fleets)
         order = _ranked(now, self._with([fleet.unfinished & ~fleet.pruned for fleet in fleets]))
-        self._only(_survivors(order, now, early.mean - now.mean, self._round_size(len(early.order))), fleets)
+        self._only(_survivors(order, now, early.mean - now.mean, self._round_size(fleets)), fleets)
 
     def _recall(self, fleets: Sequence[Fleet]) -> bool:
-        """Whether there is another round. Settings that failed are replaced, if that fills over half of one."""
+        """Whether there is another round. Settings that failed are replaced, if that fills over a third of one."""
         early, now = self._early_and_now(fleets)
-        paused, size = self._with([fleet.pruned for fleet in fleets]), self._round_size(len(early.order))
+        paused, size = self._with([fleet.pruned for fleet in fleets]), self._round_size(fleets)
         went_on = self._with([f.clock > math.ceil(self.policy.first * f.job.budget) for f in fleets])
-        waiting, places = _ranked(early, paused), (1 + RECALLS) * size - np.sum(went_on & ~paused & (now.failed < 1))
-        if not len(waiting) or places <= size / 2:
+        waiting = _ranked(early, paused)
+        places = self._places_left(fleets, np.sum(went_on & ~paused & (now.failed < 1)))
+        if not len(waiting) or places <= size / 3:
             return False
-        ended, outcomes = ~paused & (went_on | (now.failed < 1)), np.ones(self._settings)
-        outcomes[ended] = quantiles(_merits(now)[ended])  # those that were halved away count as the worst
-        features, known = np.transpose([quantiles(_merits(early)), *self._places]), ended | went_on
-        if known.any():
-            waiting = waiting[np.argsort(predicted(features[known], outcomes[known], features[waiting]), kind="stable")]
+        if (known := went_on | (~paused & (now.failed < 1))).any():
+            # Those that were halved away count as they stood then. The root tells the best apart more finely.
+            features, outcomes = self._features(early), np.sqrt(quantiles(_merits(now)[known]))
+            waiting = waiting[np.argsort(hoped_for(features[known], outcomes, features[waiting]), kind="stable")]
         self._only(waiting[: min(size, places)], fleets)
         return True
+
+    def _features(self, early: Standings) -> np.ndarray:
+        costs = quantiles(_merits(early))
+        course = [steepest_course(np.transpose(self._places), costs)] if len(self._places) > 1 else []
+        return np.transpose([costs, *self._places, *course])
 
     def _only(self, settings: np.ndarray, fleets: Sequence[Fleet]) -> None:
         """Lets these go on, and pauses the rest."""

@@ -7,7 +7,9 @@ import itertools
 import numpy as np
 
 LENGTHS, NOISES = (0.15, 0.4), (0.03, 0.15)  # in units of a feature's range, and of the outcomes' variance
+NEAR = 0.22  # of an axis's range
 MOST_KNOWN, AT_ONCE = 128, 2**12
+DIGITS = 6  # that are kept, so that processes whose libraries differ in the last one break ties alike
 
 
 def quantiles(values: np.ndarray) -> np.ndarray:
@@ -16,23 +18,48 @@ def quantiles(values: np.ndarray) -> np.ndarray:
     return (counts.cumsum() - (counts - 1) / 2)[level] / len(values)
 
 
-def predicted(known: np.ndarray, outcomes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The mean of the likeliest of a few Gaussian processes. `known` and `wanted` have a row of features a setting."""
-    kept = np.argsort(outcomes, kind="stable")[:: -(-len(outcomes) // MOST_KNOWN)]
-    known, outcomes, count = known[kept], outcomes[kept], known.shape[1]
+def steepest_course(places: np.ndarray, costs: np.ndarray) -> np.ndarray:
+    """Each setting's place along the direction in which `costs` change most. `places` has a row for each.
+
+    Axes often act together, as a rate and a momentum do through rate / (1 - momentum).
+    """
+    kept = _thinned(costs)
+    apart = places[kept, None] - places[kept]
+    nearness = np.exp(-np.mean(apart**2, axis=-1) / NEAR**2)
+    slopes = np.einsum("ij,ijk->ik", nearness * (costs[kept, None] - costs[kept]), apart) / nearness.sum(1)[:, None]
+    direction = np.linalg.eigh((slopes.T @ slopes).round(9))[1][:, -1]
+    return quantiles((places @ direction.round(DIGITS)).round(9))
+
+
+def hoped_for(known: np.ndarray, outcomes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The mean of some Gaussian processes, less half their doubt. `known` and `wanted` have a row a setting."""
+    kept, count = _thinned(outcomes), known.shape[1]
+    known, outcomes = known[kept], outcomes[kept]
     # Far from all that is known, a setting is taken to be worse than the average.
     centred = (outcomes - (outcomes.max() + outcomes.mean()) / 2) / (outcomes.std() or 1)
     # Either all the features matter alike, or one matters most.
     weights = [np.full(count, count**-0.5), *(0.1 + 0.9 * np.eye(count))]
     factors, lengths, noises = map(np.array, zip(*itertools.product(weights, LENGTHS, NOISES)))
-    scales = factors / lengths[:, None]
-    scaled = known * scales[:, None]
-    covariances = _matern(scaled, scaled) + noises[:, None, None] * np.eye(len(known))
-    pulls = np.linalg.solve(covariances, centred)
-    best = np.argmin(np.round(pulls @ centred + np.linalg.slogdet(covariances)[1], 6))
-    parts = np.split(wanted * scales[best], range(AT_ONCE, len(wanted), AT_ONCE))
-    # Rounded, so that processes whose libraries differ in the last digit break ties alike.
-    return np.concatenate([_matern(part, scaled[best]) @ pulls[best] for part in parts]).round(6)
+    scales = (factors / lengths[:, None])[:, None]
+    covariances = _matern(known * scales, known * scales) + noises[:, None, None] * np.eye(len(known))
+    inverses = np.linalg.inv(covariances)
+    misfits = (inverses @ centred @ centred + np.linalg.slogdet(covariances)[1]).round(DIGITS)
+    likeliest = np.argsort(misfits, kind="stable")[: max(1, AT_ONCE // len(wanted))]
+    odds, scales, inverses = np.exp((misfits.min() - misfits[likeliest]) / 2), scales[likeliest], inverses[likeliest]
+
+    def guess(part: np.ndarray) -> np.ndarray:
+        likeness = _matern(part * scales, known * scales)
+        pulls = likeness @ inverses
+        mean = np.average(means := pulls @ centred, 0, odds)
+        variance = np.average(1 - np.sum(pulls * likeness, axis=-1) + (means - mean) ** 2, 0, odds)
+        return mean - np.sqrt(variance) / 2
+
+    return np.concatenate([*map(guess, np.split(wanted, range(AT_ONCE, len(wanted), AT_ONCE)))]).round(DIGITS)
+
+
+def _thinned(values: np.ndarray) -> np.ndarray:
+    """The places of a few, spread from the least to the greatest."""
+    return np.argsort(values, kind="stable")[:: -(-len(values) // MOST_KNOWN)]
 
 
 def _matern(a: np.ndarray, b: np.ndarray) -> np.ndarray:

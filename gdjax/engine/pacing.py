@@ -25,8 +25,8 @@ def turn_steps(programs: Programs, tiles: int, workers: int, steps: int) -> int:
     """
     if not tiles % workers or not workers < tiles < FEW_TILES * workers:
         return steps
-    affordable = steps * _tile_step_seconds(programs) / (20 * _parking_seconds(programs, programs.plan.width))
-    return -(-steps // max(1, min(int(affordable), workers // math.gcd(tiles, workers), MOST_TURNS)))
+    shortest = 20 * _parking_seconds(programs, programs.plan.width) / _tile_step_seconds(programs)
+    return max(int(shortest), math.ceil(steps / min(workers // math.gcd(tiles, workers), MOST_TURNS)))
 
 
 class Pace:

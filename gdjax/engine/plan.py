@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gdjax.engine.cost import DISPATCH, MULTIPLICATION, Cost
+from gdjax.engine.primitives import is_plain_product, is_tiny_product, multiplications
 from gdjax.engine.site import Hardware
 
 VECTOR_WIDTH = 64  # LLVM unrolls a shorter loop over runs, and then fails to vectorize it
@@ -21,6 +22,7 @@ GATHER_BYTES = 2**18
 INDEXED_STEPS = 32  # whose row numbers are found at once, when batches are too large to gather ahead
 TILE_STEP_NANOSECONDS = 12_000  # to dispatch the operations of one step that is not one kernel
 OWN_PRODUCT_LIMIT = 2**15  # multiplications a step, above which matrix routines beat written-out products
+KERNEL_PRODUCTS = 2**14  # the same for a whole tile, with the run axis first
 PARALLEL_SIZE = 2**16  # entries, above which XLA gains by splitting one operation over cores
 PARALLEL_NANOSECONDS = 60_000  # of a step, above which waking other cores for its parts pays
 PART_NANOSECONDS = 10**6  # the least of a pass that repays a call and a thread
@@ -64,6 +66,14 @@ class Plan:
     def leading(self, by_tile: bool = False) -> tuple[int, ...]:
         """The axes that a slab puts before one run's array. Those of length 1 are left out."""
         return tuple(size for size in (self.tiles, 1 if by_tile else self.width) if size > 1)
+
+    def writes_out(self, eqn: Any) -> bool:
+        """Whether an operation is a product to make a multiply and a sum, so that it can be part of a kernel."""
+        if self.libraries or not is_plain_product(eqn):
+            return False
+        if eqn.outvars[0].aval.ndim < 2 and self.width > 1 and self.axis == 0:  # the tile would make it a matrix
+            return self.width * multiplications(eqn) <= KERNEL_PRODUCTS
+        return is_tiny_product(eqn)
 
     def __str__(self) -> str:
         layout = "" if self.width == 1 else f", run axis {'last' if self.axis else 'first'}"
@@ -161,7 +171,7 @@ def _suits_libraries(cost: Cost, width: int) -> bool:
     if width == 1 and not cost.needs_routines and DISPATCH * cost.operations > cost.nanoseconds:
         return False  # they would keep the loop from being one kernel
     if width > 1 and cost.multiplies_vectors and not cost.sums_short_rows:
-        return True
+        return cost.needs_routines or width * (cost.shared_products + cost.own_products) > KERNEL_PRODUCTS
     products = MULTIPLICATION * (cost.shared_products + cost.own_products)
     multiplies = products + cost.awkward > cost.elementwise and width * products > 1e3
     return multiplies or (width * cost.largest >= 2**12 and not cost.sums_short_rows)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gdjax.engine.primitives import is_pick, is_plain_product, is_tiny_product
+from gdjax.engine.primitives import is_pick, is_plain_product
 from gdjax.run.objective import Loss
 from gdjax.run.tracing import Code, Traced, equations
 from gdjax.run.walk import bound, walk
@@ -22,8 +22,8 @@ from gdjax.run.walk import bound, walk
 MOST_TAPS, MOST_PATCH_ENTRIES = 25, 2**22
 
 
-def with_products(loss: Loss, known: dict[int, tuple[Code, list[Any]]], written_out: bool = False) -> Loss:
-    """`known` keeps what has been rewritten. Tiny products are `written_out` so that they can be part of a kernel."""
+def with_products(loss: Loss, known: dict[int, tuple[Code, list[Any]]], written_out: Callable[[Any], bool]) -> Loss:
+    """`known` keeps what has been rewritten. `written_out` picks the products to make a multiply and a sum."""
 
     def rewritten(traced: Traced) -> Traced:
         if id(traced.code) not in known:
@@ -34,9 +34,9 @@ def with_products(loss: Loss, known: dict[int, tuple[Code, list[Any]]], written_
     return loss.replace(traces={name: rewritten(traced) for name, traced in loss.traces.items()})
 
 
-def _rewritten(code: Code, written_out: bool) -> tuple[Code, list[Any]]:
+def _rewritten(code: Code, written_out: Callable[[Any], bool]) -> tuple[Code, list[Any]]:
     def form_of(eqn: Any) -> Callable[..., Array] | None:
-        if written_out and is_tiny_product(eqn):
+        if written_out(eqn):
             return multiply_and_sum
         if _is_matrix_product(eqn):
             return lambda eqn, *operands: _product(_subscripts(eqn), *operands)

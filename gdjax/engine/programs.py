@@ -155,7 +155,7 @@ class Programs:
         problem, origin = blueprint.treedef.unflatten(map(leaf, blueprint.slots, given))
         if plan.backend == "cpu":
             losses = {"loss": problem.loss, "reported_loss": problem.reported_loss}
-            tune = functools.partial(with_products, known=self._rewritten, written_out=not plan.libraries)
+            tune = functools.partial(with_products, known=self._rewritten, written_out=plan.writes_out)
             problem = problem.replace(**{name: loss and tune(loss) for name, loss in losses.items()})
         if block is not None or totals is not None:
             fed = Streamed.like(problem.data).replace(block=block, totals=jax.tree.map(lanes, totals))

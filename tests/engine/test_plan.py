@@ -1,5 +1,6 @@
 """Plans for machines that are not at hand, and what a plan may not change."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -9,7 +10,8 @@ from gdjax.engine.cost import Cost
 from gdjax.engine.parking import slabs_of
 from gdjax.engine.plan import Work, make_plan
 from gdjax.engine.site import Hardware
-from tests.common import assert_same_bits, draw_network, finished, himmelblau, key, network, python, regression
+from gdjax.engine.voyage import Voyage
+from tests.common import assert_same_bits, draw_network, finished, himmelblau, key, network, python, regression, squares
 
 TINY = Cost(elementwise=3, largest=2, scratch=100)
 NETWORK = Cost(elementwise=2e4, shared_products=3e7, own_products=4e5, largest=10**5, scratch=10**6)
@@ -70,6 +72,30 @@ def test_where_python_looks_in_changes_no_bit(call, monkeypatch):
         monkeypatch.setattr(pacing, name, 0)
     found = call()
     assert_same_bits((found.params, found.steps, found.history), (wanted.params, wanted.steps, wanted.history))
+
+
+def test_an_odd_number_of_tiles_take_turns(monkeypatch):
+    monkeypatch.setattr(site, "_hardware", lambda devices: Hardware("cpu", 2, 0))
+    monkeypatch.setattr(pacing.Pace, "round_steps", lambda *_: 1000)
+    rule = gd.Adam(gd.Axis("lr", [0.01, 0.02, 0.03]))
+    options = {"data": regression(), "batch_size": 10, "steps": 99, "key": key(), "record_every": 7, "width": 1}
+    wanted, parked = gd.sweep(network, draw_network, rule, **options), []
+    monkeypatch.setattr(pacing, "_parking_seconds", lambda *_: 0)
+    monkeypatch.setattr(Voyage, "park", lambda voyage, park=Voyage.park: (park(voyage), parked.append(voyage.clock)))
+    found = gd.sweep(network, draw_network, rule, **options)
+    assert sorted(parked) == [49] * 3 + [99] * 3
+    assert_same_bits((found.params, found.loss, found.history), (wanted.params, wanted.loss, wanted.history))
+
+
+@pytest.mark.parametrize(("columns", "written_out"), [(10, True), (1000, False)])
+def test_a_few_small_linear_models_keep_clear_of_libraries(columns, written_out):
+    data, rates = regression(64, columns), np.float32([1e-4, 2e-4, 3e-4])
+    rule, options = gd.GradientDescent(gd.Axis("lr", rates)), {"data": data, "steps": 1, "stop": (), "width": 3}
+    runs = gd.sweep(squares, np.zeros(columns), rule, **options)
+    np.testing.assert_allclose(runs.params, np.outer(rates, data[1] @ data[0] / 64), rtol=1e-3, atol=1e-5)
+    assert_same_bits(runs.rerun(2).params, runs[2].params)
+    cost = Cost().add(jax.make_jaxpr(squares)(np.zeros(columns), data).jaxpr, [True, False, False])
+    assert make_plan(work(3, cost, 12 * columns), Hardware("cpu", 1, 0), 3).libraries != written_out
 
 
 def test_batches_of_factorizations_never_run_side_by_side():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from gdjax.engine.primitives import is_plain_product
 from gdjax.engine.products import with_products
 from gdjax.engine.trigonometry import sine_or_cosine
 from gdjax.run.objective import Loss
@@ -26,9 +27,10 @@ def convolve(layout, strides, padding, dilation=None):
         (jnp.matmul, [(20, 15), (15, 4)]),
         (lambda a, b: jnp.einsum("kij,lkm->ijlm", a, b), [(3, 2, 5), (4, 3, 6)]),
         (lambda a, b: jax.vmap(lambda row: a @ row)(b), [(4, 3), (5, 3)]),
+        (lambda a, b: jnp.outer(a @ b, b) @ b[:, None], [(4, 3), (3,)]),
     ],
 )
-@pytest.mark.parametrize("written_out", [False, True])
+@pytest.mark.parametrize("written_out", [is_plain_product, lambda eqn: False])
 def test_products_and_convolutions(operation, shapes, written_out):
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
@@ -51,12 +53,12 @@ def test_picking_a_label_needs_no_scatter():
     def picked(scores):
         return jnp.take_along_axis(scores, np.int32([[1], [-1], [0], [3], [-4]]), axis=1)
 
-    (rewritten,) = with_products(Loss({"": trace(picked, scores)}, [], "mean"), {}).traces.values()
+    (rewritten,) = with_products(Loss({"": trace(picked, scores)}, [], "mean"), {}, is_plain_product).traces.values()
     assert "gather" not in {eqn.primitive.name for eqn in equations(rewritten.code.jaxpr)}
     np.testing.assert_array_equal(rewritten(scores), [[2], [6], [7], [np.nan], [np.nan]])
     unsigned = trace(lambda a: jnp.take_along_axis(a, np.ones((5, 1), np.uint8), axis=1), scores)
     np.testing.assert_array_equal(
-        with_products(Loss({"": unsigned}, [], "mean"), {}).traces[""](scores), scores[:, 1:2]
+        with_products(Loss({"": unsigned}, [], "mean"), {}, is_plain_product).traces[""](scores), scores[:, 1:2]
     )
     np.testing.assert_array_equal(*(jax.jacrev(f)(scores) for f in (lambda a: rewritten(a), picked)))
 

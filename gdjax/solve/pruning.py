@@ -11,9 +11,9 @@ import numpy as np
 from gdjax.engine.fleet import Fleet
 from gdjax.engine.scheduler import Rung
 from gdjax.pytree import as_count, as_number
-from gdjax.run.status import Status
 from gdjax.solve.coordinates import Coordinates
 from gdjax.solve.ranking import Standings, comparable_metric, costs_of, standings
+from gdjax.solve.spending import Spending
 from gdjax.solve.surrogate import hoped_for, quantiles, steepest_course
 
 RECALLS = 2
@@ -59,7 +59,7 @@ class Contest:
         self._places = [quantiles(coords.levels(name)[1][firsts]) for name in telling]
         self._settings = len(firsts)
         self._round_cost = RECALLS + 1.5 - (RECALLS + 2) * policy.first  # in budgets, for each place in a round
-        self._full_round = max(policy.at_least, int((policy.share - policy.first) * len(firsts) / self._round_cost))
+        self._full_round = max(policy.at_least, int(self._spare(1) / self._round_cost))
 
     @property
     def together(self) -> float:
@@ -74,58 +74,50 @@ class Contest:
         acts = [(self.policy.first, self._scout), (1 / 2, self._halve), (1, self._recall)]
         return [Rung([math.ceil(share * budget) for budget in budgets], act) for share, act in acts]
 
-    def _allowance(self, fleets: Sequence[Fleet]) -> tuple[float, float]:
-        """The budgets that may be spent beyond the first rung, and those that have been.
-
-        Runs that fail cost a full sweep little, so its cost must be guessed. The paused ones are taken to fail like
-        those that went on, and as many more as failed in the latter half of the first rung.
-        """
-        budgets = np.concatenate([np.full(fleet.job.runs, max(1, fleet.job.budget)) for fleet in fleets])
-        steps, first = np.concatenate([f.state.tree.steps for f in fleets]), np.ceil(self.policy.first * budgets)
-        failed, went_on = np.concatenate([f.outcome.status >= Status.DIVERGED for f in fleets]), steps > first
-        saved = np.sum((1 - steps / budgets)[failed & went_on]) / max(1, went_on.sum())
-        lasting = np.mean(went_on | ~failed) * (1 - saved) - np.mean(failed & ~went_on & (steps > first / 2))
-        spent = np.mean(went_on * (steps - first) / budgets)
-        return self._settings * (self.policy.share * lasting - self.policy.first), self._settings * spent
-
-    def _round_size(self, fleets: Sequence[Fleet]) -> int:
-        return int(
-            np.clip(round(self._allowance(fleets)[0] / self._round_cost), self.policy.at_least, self._full_round)
-        )
-
-    def _places_left(self, fleets: Sequence[Fleet], finished: int) -> int:
-        allowed, spent = self._allowance(fleets)
-        least, most = ((1 + RECALLS) * size - finished for size in (self.policy.at_least, self._full_round))
-        return int(np.clip((allowed - spent) / (1 - self.policy.first), least, most))
-
     def _scout(self, fleets: Sequence[Fleet]) -> None:
         for fleet in fleets:
             fleet.rung_cost[:] = self._costs(fleet)
-        early = self._standings([fleet.rung_cost for fleet in fleets])
-        order = _ranked(early, self._with([fleet.unfinished for fleet in fleets]))
-        count = min(len(order), 2 * self._round_size(fleets))
-        self._only(order[np.linspace(0, max(SCOUTED * (len(order) - 1), count - 1), count).astype(int)], fleets)
+        self._only(self._scouts(fleets, self._early(fleets)), fleets)
 
     def _halve(self, fleets: Sequence[Fleet]) -> None:
-        early, now = self._early_and_now(fleets)
+        early, now = self._early(fleets), self._now(fleets)
         order = _ranked(now, self._with([fleet.unfinished & ~fleet.pruned for fleet in fleets]))
         self._only(_survivors(order, now, early.mean - now.mean, self._round_size(fleets)), fleets)
 
     def _recall(self, fleets: Sequence[Fleet]) -> bool:
         """Whether there is another round. Settings that failed are replaced, if that fills over a third of one."""
-        early, now = self._early_and_now(fleets)
-        paused, size = self._with([fleet.pruned for fleet in fleets]), self._round_size(fleets)
-        went_on = self._with([f.clock > math.ceil(self.policy.first * f.job.budget) for f in fleets])
-        waiting = _ranked(early, paused)
-        places = self._places_left(fleets, np.sum(went_on & ~paused & (now.failed < 1)))
+        early, now, went_on = self._early(fleets), self._now(fleets), self._went_on(fleets)
+        paused = self._with([fleet.pruned for fleet in fleets])
+        waiting, ended = _ranked(early, paused), ~paused & (now.failed < 1)
+        sample = np.isin(self._setting, self._scouts(fleets, early))  # a fair one: recalls steer clear of failures
+        size, places = self._round_size(fleets, sample), self._places_left(fleets, sample, np.sum(went_on & ended))
         if not len(waiting) or places <= size / 3:
             return False
-        if (known := went_on | (~paused & (now.failed < 1))).any():
+        if (known := went_on | ended).any():
             # Those that were halved away count as they stood then. The root tells the best apart more finely.
             features, outcomes = self._features(early), np.sqrt(quantiles(_merits(now)[known]))
             waiting = waiting[np.argsort(hoped_for(features[known], outcomes, features[waiting]), kind="stable")]
         self._only(waiting[: min(size, places)], fleets)
         return True
+
+    def _scouts(self, fleets: Sequence[Fleet], early: Standings) -> np.ndarray:
+        order = _ranked(early, self._went_on(fleets) | self._with([fleet.unfinished for fleet in fleets]))
+        count = min(len(order), 2 * self._round_size(fleets))
+        return order[np.linspace(0, max(SCOUTED * (len(order) - 1), count - 1), count).astype(int)]
+
+    def _spare(self, in_full: float) -> float:
+        """The budgets to spend beyond the first rung, if the full sweep's average run takes this share of its own."""
+        return self._settings * (self.policy.share * in_full - self.policy.first)
+
+    def _round_size(self, fleets: Sequence[Fleet], sample: np.ndarray | None = None) -> int:
+        spare = self._spare(Spending.of(fleets, self.policy.first).in_full(sample))
+        return int(np.clip(round(spare / self._round_cost), self.policy.at_least, self._full_round))
+
+    def _places_left(self, fleets: Sequence[Fleet], sample: np.ndarray, finished: int) -> int:
+        spending = Spending.of(fleets, self.policy.first)
+        left = self._spare(spending.in_full(sample)) - self._settings * spending.beyond_first
+        least, most = ((1 + RECALLS) * size - finished for size in (self.policy.at_least, self._full_round))
+        return int(np.clip(left / (1 - self.policy.first), least, most))
 
     def _features(self, early: Standings) -> np.ndarray:
         costs = quantiles(_merits(early))
@@ -138,8 +130,14 @@ class Contest:
         for fleet, chosen in zip(fleets, np.split(np.isin(self._setting, settings), bounds)):
             fleet.pruned[:] = fleet.unfinished & ~chosen
 
-    def _early_and_now(self, fleets: Sequence[Fleet]) -> tuple[Standings, Standings]:
-        return self._standings([fleet.rung_cost for fleet in fleets]), self._standings(list(map(self._costs, fleets)))
+    def _early(self, fleets: Sequence[Fleet]) -> Standings:
+        return self._standings([fleet.rung_cost for fleet in fleets])
+
+    def _now(self, fleets: Sequence[Fleet]) -> Standings:
+        return self._standings([self._costs(fleet) for fleet in fleets])
+
+    def _went_on(self, fleets: Sequence[Fleet]) -> np.ndarray:
+        return self._with([fleet.clock > math.ceil(self.policy.first * fleet.job.budget) for fleet in fleets])
 
     def _costs(self, fleet: Fleet) -> np.ndarray:
         outcome = fleet.outcome

@@ -11,6 +11,7 @@ from tqdm import tqdm
 import gdjax as gd
 from gdjax import Axis, Status
 from gdjax.engine.checkpoint import Store
+from gdjax.solve.surrogate import quantiles, steepest_course
 from tests.common import assert_same_bits, himmelblau, key, quadratic, regression, squares
 
 OPTIONS = {"data": regression(200), "val_data": regression(50, seed=1), "batch_size": 20, "steps": 320}
@@ -39,6 +40,22 @@ def test_the_share_of_steps_is_spent_and_not_passed(share):
     runs = gd.sweep(quadratic, 1.0, rule, steps=640, stop=(), record_every=0, prune=prune)
     sound = (runs.status < Status.DIVERGED).sum()
     assert sound < 320 and 0.8 * share < runs.steps.sum() / (640 * sound) < 1.1 * share
+
+
+def test_runs_that_fail_late_lower_the_allowance():
+    def cliff(clock, edge):
+        return jnp.where(clock < edge, -clock, jnp.nan)
+
+    edges = Axis("edge", np.where(np.arange(256) % 3, 1e3 + np.arange(256), 10 + np.arange(256) / 256))
+    solve = functools.partial(gd.sweep, cliff, 0.0, gd.GradientDescent(1.0), args={"edge": edges}, steps=128, stop=())
+    full, pruned = solve(), solve(prune=gd.SuccessiveHalving("loss"))
+    assert full.counts[Status.MAX_STEPS] == 170 and 0.15 < pruned.steps.sum() / full.steps.sum() <= 0.2
+
+
+def test_axes_that_act_together_are_found():
+    places = np.random.default_rng(0).random((500, 3))
+    together = places[:, 0] - places[:, 2]
+    assert abs(np.corrcoef(steepest_course(places, quantiles(abs(together))), quantiles(together))[0, 1]) > 0.97
 
 
 def test_a_slow_starter_wins():

@@ -112,10 +112,10 @@ class Fleet:
         """The runs that have moved since their outcome was last measured."""
         return ~self.concluded & (self.outcomes is not None)
 
-    def slabs(self, rows: np.ndarray, singly: bool = False) -> list[Slab]:
+    def slabs(self, rows: np.ndarray) -> list[Slab]:
         if self.solo or not len(rows):
             return [Slab(rows[None], self.plan)] * len(rows)
-        return slabs_of(rows, self.job.cohort, self.plan, len(rows) if singly else len(self.site.lanes))
+        return slabs_of(rows, self.job.cohort, self.plan, len(self.site.lanes))
 
     def leaves_on(self, device: Any) -> list[Any]:
         return self._resident[device]

@@ -31,15 +31,15 @@ class Slab:
         return np.asarray(array).reshape(math.prod(leading), *array.shape[len(leading) :])[: len(self.rows)]
 
 
-def slabs_of(rows: np.ndarray, cohort: int, plan: Plan, ways: int) -> list[Slab]:
-    """`rows`, which are sorted, in equal slabs to be shared so many `ways`. A part-filled tile repeats its last run."""
+def slabs_of(rows: np.ndarray, cohort: int, plan: Plan, workers: int) -> list[Slab]:
+    """`rows`, which are sorted, in equal slabs. A part-filled tile repeats its last run, which changes no result."""
     firsts = np.flatnonzero(np.diff(rows // cohort, prepend=-1)) if plan.shares else np.zeros(1, int)
     ends = np.append(firsts[1:], len(rows))
     counts = -(-(ends - firsts) // plan.width)
     within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
     starts = np.repeat(firsts, counts) + plan.width * within
     tiles = rows[np.minimum(starts[:, None] + np.arange(plan.width), np.repeat(ends - 1, counts)[:, None])]
-    count = min(len(tiles), ways * -(-len(tiles) // (ways * plan.tiles)))
+    count = min(len(tiles), workers * -(-len(tiles) // (workers * plan.tiles)))
     return [Slab(tiles[first::count], plan) for first in range(count)]
 
 

@@ -29,11 +29,13 @@ class Leg(NamedTuple):
 def advance(errands: Sequence[Errand], dispatch: Dispatch) -> bool:
     """Takes the runs some way toward their limits. Returns whether any had a way to go."""
     legs, tasks = [leg for errand in errands for leg in _legs(errand)], []
-    tiles = sum(-(-len(leg.rows) // leg.errand.fleet.plan.width) for leg in legs)
-    for errand, rows, clock, until in legs:
+    packed = [leg.errand.fleet.slabs(leg.rows) for leg in legs]
+    tiles = sum(len(slab.tiles) for slabs in packed for slab in slabs)
+    for (errand, _, clock, until), slabs in zip(legs, packed):
         fleet = errand.fleet
         turn = turn_steps(fleet.programs, tiles, len(fleet.site.lanes), until - clock)
-        slabs = fleet.slabs(rows, singly=turn < until - clock)
+        if turn < until - clock:
+            slabs = [Slab(tile[None], fleet.plan) for slab in slabs for tile in slab.tiles]
         tasks += [functools.partial(_advance, errand, slab, clock, until, turn) for slab in slabs]
     dispatch(tasks)
     return bool(tasks)

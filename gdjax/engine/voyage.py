@@ -88,8 +88,12 @@ class Voyage:
 
     def settle(self, outcome: Outcome, at_start: Outcome | None) -> None:
         assert self.run is not None and self.fleet.outcomes is not None
-        first_loss = self.run.first_loss if at_start is None else at_start.values["loss"]
-        self.fleet.outcomes.put(self.slab, outcome._replace(status=judged_status(outcome, first_loss)))
+        status = judged_status(outcome, self.run.first_loss)
+        if at_start is not None:  # for the doubted alone: which runs share a slab depends on timing
+            status = np.where(
+                status == np.asarray(outcome.status), status, judged_status(outcome, at_start.values["loss"])
+            )
+        self.fleet.outcomes.put(self.slab, outcome._replace(status=status))
         self.fleet.concluded[self.slab.rows] = True
 
     def _shared_pass(self, stage: Stage) -> PyTree:

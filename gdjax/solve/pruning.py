@@ -13,7 +13,7 @@ from gdjax.engine.scheduler import Rung
 from gdjax.pytree import as_count, as_number
 from gdjax.solve.coordinates import Coordinates
 from gdjax.solve.ranking import Standings, comparable_metric, costs_of, standings
-from gdjax.solve.spending import Spending
+from gdjax.solve.spending import Spending, rung_step
 from gdjax.solve.surrogate import hoped_for, quantiles, steepest_course
 
 RECALLS = 2
@@ -29,8 +29,8 @@ class SuccessiveHalving:
     the paused settings most like those that ended best are recalled, and run to the end.
 
     Each of these three rounds finishes as many settings as `share` of all the steps allows, and `at_least` so many.
-    Further rounds replace those that fail. A setting is judged by the mean of `metric` over the axes `over`; if there
-    are no other axes, each run is judged alone.
+    Further rounds replace those that fail, within the same limits. A setting is judged by the mean of `metric` over
+    the axes `over`; if there are no other axes, each run is judged alone.
     """
 
     metric: str | None = None
@@ -72,52 +72,56 @@ class Contest:
 
     def rungs(self, budgets: Sequence[int]) -> list[Rung]:
         acts = [(self.policy.first, self._scout), (1 / 2, self._halve), (1, self._recall)]
-        return [Rung([math.ceil(share * budget) for budget in budgets], act) for share, act in acts]
+        return [Rung([rung_step(share, budget) for budget in budgets], act) for share, act in acts]
 
     def _scout(self, fleets: Sequence[Fleet]) -> None:
         for fleet in fleets:
             fleet.rung_cost[:] = self._costs(fleet)
-        self._only(self._scouts(fleets, self._early(fleets)), fleets)
+        self._only(self._scouts(fleets, self._early(fleets), Spending.of(fleets, self.policy.first)), fleets)
 
     def _halve(self, fleets: Sequence[Fleet]) -> None:
         early, now = self._early(fleets), self._now(fleets)
         order = _ranked(now, self._with([fleet.unfinished & ~fleet.pruned for fleet in fleets]))
-        self._only(_survivors(order, now, early.mean - now.mean, self._round_size(fleets)), fleets)
+        size = self._round_size(Spending.of(fleets, self.policy.first).in_full())
+        self._only(_survivors(order, now, early.mean - now.mean, size), fleets)
 
     def _recall(self, fleets: Sequence[Fleet]) -> bool:
-        """Whether there is another round. Settings that failed are replaced, if that fills over a third of one."""
-        early, now, went_on = self._early(fleets), self._now(fleets), self._went_on(fleets)
-        paused = self._with([fleet.pruned for fleet in fleets])
+        """Whether there is another round."""
+        early, now, spending = self._early(fleets), self._now(fleets), Spending.of(fleets, self.policy.first)
+        paused, went_on = self._with([fleet.pruned for fleet in fleets]), self._with([spending.went_on])
         waiting, ended = _ranked(early, paused), ~paused & (now.failed < 1)
-        sample = np.isin(self._setting, self._scouts(fleets, early))  # a fair one: recalls steer clear of failures
-        size, places = self._round_size(fleets, sample), self._places_left(fleets, sample, np.sum(went_on & ended))
-        if not len(waiting) or places <= size / 3:
+        # Only the scouts are a fair sample: recalls steer clear of failures.
+        in_full = spending.in_full(np.isin(self._setting, self._scouts(fleets, early, spending)))
+        finished, failed = np.sum(went_on & ended), np.sum(went_on & ~paused & ~ended)
+        count = self._to_recall(in_full, spending.beyond_first, finished, failed)
+        if not len(waiting) or not count:
             return False
         if (known := went_on | ended).any():
             # Those that were halved away count as they stood then. The root tells the best apart more finely.
             features, outcomes = self._features(early), np.sqrt(quantiles(_merits(now)[known]))
             waiting = waiting[np.argsort(hoped_for(features[known], outcomes, features[waiting]), kind="stable")]
-        self._only(waiting[: min(size, places)], fleets)
+        self._only(waiting[:count], fleets)
         return True
 
-    def _scouts(self, fleets: Sequence[Fleet], early: Standings) -> np.ndarray:
-        order = _ranked(early, self._went_on(fleets) | self._with([fleet.unfinished for fleet in fleets]))
-        count = min(len(order), 2 * self._round_size(fleets))
+    def _scouts(self, fleets: Sequence[Fleet], early: Standings, spending: Spending) -> np.ndarray:
+        """The same at any later time, since they depend on the first rung alone."""
+        order = _ranked(early, self._with([spending.went_on]) | self._with([fleet.unfinished for fleet in fleets]))
+        count = min(len(order), 2 * self._round_size(spending.in_full()))
         return order[np.linspace(0, max(SCOUTED * (len(order) - 1), count - 1), count).astype(int)]
 
     def _spare(self, in_full: float) -> float:
         """The budgets to spend beyond the first rung, if the full sweep's average run takes this share of its own."""
         return self._settings * (self.policy.share * in_full - self.policy.first)
 
-    def _round_size(self, fleets: Sequence[Fleet], sample: np.ndarray | None = None) -> int:
-        spare = self._spare(Spending.of(fleets, self.policy.first).in_full(sample))
-        return int(np.clip(round(spare / self._round_cost), self.policy.at_least, self._full_round))
+    def _round_size(self, in_full: float) -> int:
+        return int(np.clip(round(self._spare(in_full) / self._round_cost), self.policy.at_least, self._full_round))
 
-    def _places_left(self, fleets: Sequence[Fleet], sample: np.ndarray, finished: int) -> int:
-        spending = Spending.of(fleets, self.policy.first)
-        left = self._spare(spending.in_full(sample)) - self._settings * spending.beyond_first
+    def _to_recall(self, in_full: float, spent: float, finished: int, failed: int) -> int:
+        """No settings, if they would leave most of a round idle. Rounds grow with the failures, to stay few."""
         least, most = ((1 + RECALLS) * size - finished for size in (self.policy.at_least, self._full_round))
-        return int(np.clip(left / (1 - self.policy.first), least, most))
+        affordable = (self._spare(in_full) - self._settings * spent) / (1 - self.policy.first)
+        size, places = self._round_size(in_full), int(np.clip(affordable, least, most))
+        return 0 if finished >= self.policy.at_least and places <= size / 3 else max(min(size, places), failed // 2)
 
     def _features(self, early: Standings) -> np.ndarray:
         costs = quantiles(_merits(early))
@@ -135,9 +139,6 @@ class Contest:
 
     def _now(self, fleets: Sequence[Fleet]) -> Standings:
         return self._standings([self._costs(fleet) for fleet in fleets])
-
-    def _went_on(self, fleets: Sequence[Fleet]) -> np.ndarray:
-        return self._with([fleet.clock > math.ceil(self.policy.first * fleet.job.budget) for fleet in fleets])
 
     def _costs(self, fleet: Fleet) -> np.ndarray:
         outcome = fleet.outcome

@@ -81,7 +81,7 @@ def split_loss(call: Call, rows: Rows, signature: Signature, start: PyTree, dyna
         _check_unsplit(function, signature, rows, chunk, reduction)
     # aux may not be a mean or a sum either, so it is not split unasked.
     unasked = sampler.batch_size if sampler and (rows.source or (additive and not call.has_aux)) else None
-    limit = unasked and not chunk and _pass_rows(rows.data, unasked, first, signature)
+    limit = _pass_rows(rows.data, unasked, first, signature) if unasked and not chunk else None
     pass_chunk, val_chunk = (even_chunk(n, limit) if n and limit else chunk for n in (rows.length, rows.val_length))
     if rows.source is not None:
         pass_chunk = rows.source.batch_size if isinstance(rows.source, Batches) else pass_chunk or rows.length
@@ -118,8 +118,7 @@ def _check_unsplit(function: Any, signature: Signature, rows: Rows, chunk: int |
 def _aux_rules(function: Any, signature: Signature, rows: Rows, size: int, reduction: str) -> tuple[Combined, ...]:
     """How each leaf of aux is put together from chunks."""
     traced, larger = (signature.trace(function, batch_like(rows.data, count)) for count in (size, size + 1))
-    jaxpr, first = traced.code.jaxpr, len(jax.tree.leaves((signature.x, signature.riders)))
-    from_rows = traced.code.flags(traced.code.arguments[first:][: len(jax.tree.leaves(rows.data))])
+    jaxpr, from_rows = traced.code.jaxpr, _from_rows(traced, signature, rows.data)
     rules = []
     for (path, like), other, varies in zip(
         jax.tree.leaves_with_path(traced.shapes[1]), jax.tree.leaves(larger.shapes[1]), spread(jaxpr, from_rows)[1:]
@@ -135,6 +134,12 @@ def _aux_rules(function: Any, signature: Signature, rows: Rows, size: int, reduc
     return tuple(rules)
 
 
+def _from_rows(traced: Traced, signature: Signature, data: PyTree) -> list[bool]:
+    """For each input of the traced loss, whether it is part of the batch."""
+    first = len(jax.tree.leaves((signature.x, signature.riders)))
+    return traced.code.flags(traced.code.arguments[first:][: len(jax.tree.leaves(data))])
+
+
 def _cached_chunk(data: PyTree, chunk: int, x: PyTree) -> int:
     """A small model's pass is bound by reading its rows, which is quicker if a chunk stays in a core's cache."""
     if jax.default_backend() != "cpu" or tree_bytes(x) > CACHE_BYTES // 64:
@@ -145,13 +150,12 @@ def _cached_chunk(data: PyTree, chunk: int, x: PyTree) -> int:
 
 def _pass_rows(data: PyTree, batch_size: int, on_batch: Traced, signature: Signature) -> int:
     """The most rows that a minibatch run's pass over its data takes at once."""
-    leaves, code = jax.tree.leaves(one_run(data)), on_batch.code
+    leaves = jax.tree.leaves(one_run(data))
     rows = min(PASS_ROWS, PASS_ENTRIES // max(1, sum(math.prod(leaf.shape[1:]) for leaf in leaves)))
     if jax.default_backend() == "cpu":
         # What the loss makes of them should stay in the cache, unless large weights would then be read too often.
-        batch = code.arguments[len(jax.tree.leaves((signature.x, signature.riders))) :][: len(leaves)]
-        room = max(2 * CACHE_BYTES, 4 * tree_bytes(signature.x))
-        rows = min(rows, room * batch_size // max(1, Cost().add(code.jaxpr, code.flags(batch)).scratch))
+        scratch = Cost().add(on_batch.code.jaxpr, _from_rows(on_batch, signature, data)).scratch
+        rows = min(rows, max(2 * CACHE_BYTES, 4 * tree_bytes(signature.x)) * batch_size // max(1, scratch))
     return max(batch_size, _cached_chunk(data, max(1, rows), signature.x))
 
 

@@ -1,6 +1,7 @@
 """Plans for machines that are not at hand, and what a plan may not change."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -96,6 +97,18 @@ def test_a_few_small_linear_models_keep_clear_of_libraries(columns, written_out)
     assert_same_bits(runs.rerun(2).params, runs[2].params)
     cost = Cost().add(jax.make_jaxpr(squares)(np.zeros(columns), data).jaxpr, [True, False, False])
     assert make_plan(work(3, cost, 12 * columns), Hardware("cpu", 1, 0), 3).libraries != written_out
+
+
+def test_a_doubted_run_changes_no_neighbours_status():
+    def loss(clock, row, shape):
+        first, others, climb = shape
+        return jnp.mean(jnp.where(row == 0, first, others)) + jax.lax.stop_gradient((1 + climb) * clock) - clock
+
+    shapes, rule = np.float32([[1, 100, 1], [100, 1, 3], [1, 1, 3]]), gd.GradientDescent(1.0)
+    options = {"data": np.arange(10), "batch_size": 1, "sampling": "ordered", "steps": 1000}
+    runs = gd.sweep(loss, 0.0, rule, args={"shape": gd.Axis("shape", shapes)}, width=3, **options)
+    alone = [gd.minimize(loss, 0.0, rule, args={"shape": shape}, **options).status for shape in shapes]
+    assert runs.status.tolist() == alone == [gd.Status.MAX_STEPS, gd.Status.MAX_STEPS, gd.Status.DIVERGED]
 
 
 def test_batches_of_factorizations_never_run_side_by_side():

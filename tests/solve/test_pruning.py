@@ -11,6 +11,7 @@ from tqdm import tqdm
 import gdjax as gd
 from gdjax import Axis, Status
 from gdjax.engine.checkpoint import Store
+from gdjax.solve.pruning import Contest
 from gdjax.solve.surrogate import quantiles, steepest_course
 from tests.common import assert_same_bits, himmelblau, key, quadratic, regression, squares
 
@@ -42,13 +43,24 @@ def test_the_share_of_steps_is_spent_and_not_passed(share):
     assert sound < 320 and 0.8 * share < runs.steps.sum() / (640 * sound) < 1.1 * share
 
 
-def test_runs_that_fail_late_lower_the_allowance():
+def failing_at(edges, prune=None):
     def cliff(clock, edge):
         return jnp.where(clock < edge, -clock, jnp.nan)
 
-    edges = Axis("edge", np.where(np.arange(256) % 3, 1e3 + np.arange(256), 10 + np.arange(256) / 256))
-    solve = functools.partial(gd.sweep, cliff, 0.0, gd.GradientDescent(1.0), args={"edge": edges}, steps=128, stop=())
-    full, pruned = solve(), solve(prune=gd.SuccessiveHalving("loss"))
+    args = {"edge": Axis("edge", edges + np.arange(len(edges)) / len(edges))}
+    return gd.sweep(cliff, 0.0, gd.GradientDescent(1.0), args=args, steps=128, stop=(), record_every=0, prune=prune)
+
+
+@pytest.mark.parametrize("edge", [8, 100])
+def test_rare_survivors_are_found_in_a_few_rounds(edge, monkeypatch):
+    rounds = []
+    monkeypatch.setattr(Contest, "_only", lambda *given, only=Contest._only: (rounds.append(1), only(*given)))
+    runs = failing_at(np.where(np.isin(np.arange(3000), [2100, 2900]), 1e3, edge), gd.SuccessiveHalving("loss"))
+    assert runs.counts[Status.MAX_STEPS] == 2 and len(rounds) < 20
+
+
+def test_runs_that_fail_late_lower_the_allowance():
+    full, pruned = (failing_at(np.where(np.arange(256) % 3, 1e3, 10), p) for p in (None, gd.SuccessiveHalving("loss")))
     assert full.counts[Status.MAX_STEPS] == 170 and 0.15 < pruned.steps.sum() / full.steps.sum() <= 0.2
 
 

@@ -52,7 +52,7 @@ def curves(
         table, ylabel = pivot(runs, lines, ranker, over), value_label(runs, metric, lines, over)
         # Starts and data sets are a sample, not rivals: the best of them would hide how the rest ended.
         sample = (runs.coords.numbered | runs.coords.restarts).issuperset(lines)
-        order = np.argsort(table.rank, kind="stable")
+        order = np.argsort(table.place)
         count = min(MAX_LINES, len(order))
         entries = np.sort(order[np.linspace(0, len(order) - 1 if sample else count - 1, count).round().astype(int)])
         colours = canvas.colours(len(entries), len(lines) == 1 and runs.coords.is_quantity(lines[0]))

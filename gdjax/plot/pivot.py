@@ -27,6 +27,7 @@ class Pivot(NamedTuple):
     failed: np.ndarray  # the share of its runs
     pruned: np.ndarray
     rank: np.ndarray  # lower is better; inf if it cannot win
+    place: np.ndarray  # the same order, with those after it by how far they got and how they stood there
     of_run: np.ndarray  # the entry that each run counts in, or -1
 
 
@@ -47,15 +48,15 @@ def pivot(runs: Runs, shown: Sequence[str], metric: str | None, over: Names) -> 
     ranker = comparable_metric(ranker, runs.signs, coords, [*averaged, *coords.named(shown)])
     groups, pruned = coords.groups(name for name in coords if name not in averaged), runs.status == Status.PRUNED
     table = standings(costs_of(values, 1, runs.status), pruned, groups)
-    order = standings(costs_of(runs.metric(ranker), runs.signs[ranker], runs.status), pruned, groups).order
+    ranked = standings(costs_of(runs.metric(ranker), runs.signs[ranker], runs.status), pruned, groups)
     rank = np.full(len(table.mean), np.inf)
-    rank[order] = np.arange(len(order))
-    by_merit = np.lexsort((table.failed, rank))
+    rank[ranked.order] = np.arange(len(ranked.order))
+    by_merit = np.lexsort((ranked.mean, -np.bincount(table.setting, runs.steps), table.failed, rank))
     best = by_merit[np.unique(coords.families(shown)[table.first_run[by_merit]], return_index=True)[1]]
     entry = np.full(len(rank), -1)
     entry[best] = np.arange(len(best))
     was_pruned = np.bincount(table.setting, pruned) > 0
-    columns = (table.first_run, table.mean, table.error, table.failed, was_pruned, rank)
+    columns = (table.first_run, table.mean, table.error, table.failed, was_pruned, rank, np.argsort(by_merit))
     return Pivot._make([*(column[best] for column in columns), entry[table.setting]])
 
 

@@ -192,3 +192,12 @@ def test_a_result_shows_its_validation_loss_too(ax):
     gd.plot.curves(result, ax=ax)
     for name in ("loss", "val_loss"):
         np.testing.assert_array_equal(line(ax, name).get_ydata(), result.history[name])
+
+
+def test_the_best_curves_of_a_pruned_sweep_are_those_that_got_furthest(ax):
+    rule = gd.GradientDescent(gd.Axis("lr", np.geomspace(1e-5, 1e-2, 128)))
+    runs = gd.sweep(lambda x: x**2, 1.0, rule, steps=640, record_every=10, prune=gd.SuccessiveHalving())
+    lines = gd.plot.curves(runs, ax=ax).lines
+    assert sorted(line.get_xdata()[-1] for line in lines) == sorted(runs.steps)[-32:]
+    paused = sorted(line.get_ydata()[-1] for line in lines if line.get_xdata()[-1] == 10)
+    assert paused and paused == pytest.approx(np.sort(runs.loss[runs.steps == 10])[: len(paused)])

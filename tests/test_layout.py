@@ -5,7 +5,14 @@ import graphlib
 
 from tests.common import ROOT
 
-FLOORS = [{"pytree"}, {"rules", "data"}, {"run"}, {"engine"}, {"solve"}, {"plot", "analysis", "problems"}]
+FLOORS = [
+    {"pytree", "core"},
+    {"rules", "data"},
+    {"run"},
+    {"compile", "engine", "storage"},
+    {"solve", "api"},
+    {"plot", "analysis", "problems"},
+]
 LEVEL = {name: level for level, names in enumerate(FLOORS) for name in names}
 
 

@@ -10,12 +10,12 @@ import jax
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from gdjax.compile.options import COMPILER_OPTIONS, LIBRARY_FUSIONS
 from gdjax.engine.plan import Plan
 from gdjax.engine.primitives import ALONG_AXES, CALLS, CONTROL, ELEMENTWISE, REARRANGING, is_plain_product
 from gdjax.pytree import PyTree
 from gdjax.run.tracing import equations
 
-LIBRARY_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
 TUNED = {
     "xla_cpu_enable_platform_dependent_math": False,  # its rsqrt runs one number at a time
     "xla_cpu_prefer_vector_width": 512,
@@ -34,7 +34,8 @@ def compiler_options(plan: Plan, hot: bool = True) -> dict[str, Any]:
     if plan.backend != "cpu":
         return {}
     # Where library routines do the work, LLVM's costly passes gain nothing.
-    options = TUNED | ({LEVEL: 1} if plan.libraries else {LIBRARY_FUSIONS: ""}) | (ONE_CORE if plan.one_core else {})
+    libraries = COMPILER_OPTIONS | {LEVEL: 1} if plan.libraries else {LIBRARY_FUSIONS: ""}
+    options = TUNED | libraries | (ONE_CORE if plan.one_core else {})
     return _known(options if hot else options | {LEVEL: 1, NEW_EMITTERS: False})
 
 
@@ -53,7 +54,7 @@ def fuse(loop: Callable[[PyTree], PyTree], plan: Plan, fused: Callable[[], None]
 
     Otherwise XLA's runtime dispatches each operation of each step, which costs more than a small step's arithmetic.
     """
-    if not plan.fused or LIBRARY_FUSIONS not in compiler_options(plan):
+    if not plan.fused or plan.libraries:
         return loop
 
     def whole(carry: PyTree) -> PyTree:

@@ -8,9 +8,9 @@ import enum
 class Status(enum.IntEnum):
     """Why a run ended. Arrays of statuses hold these as integers, so `runs.status == Status.CONVERGED` works."""
 
-    CONVERGED = 1  # the gradient test passed; nothing else earns this
+    CONVERGED = 1  # a local minimum to working precision, or within GradNorm's tolerance
     TARGET_REACHED = 2  # LossBelow fired
-    STALLED = 3  # steps or gains became small, or precision ran out, without the gradient test passing
+    STALLED = 3  # steps or gains became small, or precision ran out, short of that
     MAX_STEPS = 4
     TIMED_OUT = 5
     PRUNED = 6
@@ -22,6 +22,11 @@ class Status(enum.IntEnum):
     def words(self) -> str:
         return self.name.lower().replace("_", " ")
 
+    @property
+    def advice(self) -> str:
+        """What to try next, or nothing after a success."""
+        return ADVICE.get(self, "")
+
     def __str__(self) -> str:
         return self.name
 
@@ -31,3 +36,12 @@ class Status(enum.IntEnum):
 
 RUNNING = 0  # never reaches users
 FAILED = (Status.DIVERGED, Status.NONFINITE)
+ADVICE = {
+    Status.STALLED: "try float64, another start or another rule",
+    Status.MAX_STEPS: "raise steps or epochs, or try another rate",
+    Status.TIMED_OUT: "allow more time, or continue from state=",
+    Status.PRUNED: "sweep this setting without prune to see where it ends",
+    Status.INTERRUPTED: "continue from state=, or from the checkpoint",
+    Status.DIVERGED: "try a smaller learning rate, and check that the loss is bounded below",
+    Status.NONFINITE: "check the data and the start, and keep the parameters in the loss's domain with a Box",
+}

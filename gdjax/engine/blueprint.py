@@ -23,7 +23,7 @@ from gdjax.rules.selection import Pinned
 from gdjax.run.objective import batch_name
 from gdjax.run.problem import Origin, Problem
 from gdjax.run.step import begin, judge, move, review, solution
-from gdjax.run.tracing import Code, closed_fingerprint
+from gdjax.run.tracing import Code, Traced, closed_fingerprint, primitives
 
 CACHED = 64  # blueprints, each with its compiled programs
 GRADIENT_PASSES = 3  # a loss with its gradient costs about this many evaluations of the loss
@@ -114,6 +114,24 @@ class Blueprint:
         shapes = {leaf.shape for leaf in jax.tree.leaves(self.run) if leaf.ndim == 2}
         alike = shapes == {var.aval.shape for var in matrices}
         return alike and calls == 1 and suits_flipping(code.jaxpr, code.flags(matrices))
+
+    @property
+    def calls_back(self) -> bool:
+        return any("callback" in name or name == "ffi_call" for name in self.user_primitives)
+
+    @property
+    def irregular(self) -> bool:
+        """Whether the time of a step or a pass depends on more than shapes."""
+        return self.calls_back or not self.user_primitives.isdisjoint({"while", "cond"})
+
+    @functools.cached_property
+    def user_primitives(self) -> frozenset[str]:
+        """The operations in the user's functions, custom derivatives included."""
+        problem = self.problem
+        nodes = jax.tree.leaves(problem, is_leaf=lambda node: isinstance(node, Traced))
+        traces = [each for node in nodes if isinstance(node, Traced) for each in (node, node.gradient) if each]
+        names = frozenset().union(*(traced.code.primitives for traced in traces))
+        return names | primitives(rule_trace(self)[0].jaxpr) if has_user_code((problem.rule, problem.stop)) else names
 
     @functools.cached_property
     def _step_loss(self) -> tuple[Code, int]:

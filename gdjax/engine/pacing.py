@@ -3,19 +3,65 @@
 from __future__ import annotations
 
 import math
+import time
 
+import numpy as np
+
+from gdjax.engine.job import Job
 from gdjax.engine.programs import Programs
+from gdjax.run.history import is_costly
 
-FIRST_CALL, CALL, ROUND = 0.02, 0.25, 1.0  # seconds
+CALL, ROUND = 0.25, 1.0  # seconds
+GROWTH = 16  # the most by which a call is longer than one that has been timed
+# The most steps in a call when they could suddenly take any time: if one is slow anyway or time is limited, and else.
+WATCHED_STEPS, LOOPING_STEPS = 8, 32
 ROUND_OVERHEAD = 4e-4  # seconds
 PARKING_PER_RUN, PARKING_PER_BYTE = 4e-8, 5e-10  # seconds
 FEW_TILES, MOST_TURNS = 8, 8  # for each worker, and for each tile in a round
 
 
-def call_steps(programs: Programs, tiles: int) -> int:
-    """Steps in one compiled call, which Ctrl-C and time limits must wait for."""
-    seconds = FIRST_CALL if programs.tile_step_seconds is None else CALL
-    return max(1, int(seconds / (tiles * _tile_step_seconds(programs))))
+class Stopwatch:
+    """Sizes a slab's compiled calls, which Ctrl-C and time limits must wait for, from the calls before them.
+
+    Steps and passes over the data are counted apart, since a call may have none of the second. Where a step's time
+    depends on its numbers, no other slab's timing counts, and calls are as short as their overhead allows.
+    """
+
+    def __init__(self, programs: Programs, job: Job, tiles: int) -> None:
+        self._programs, self._tiles = programs, tiles
+        self._check_every, self._costly = job.problem.form.check_every, is_costly(job.problem)
+        self._allowance, self._seconds, self._most_steps = programs.allowance, CALL, math.inf
+        blueprint = programs.blueprint
+        if blueprint.irregular:
+            self._allowance = 1.0, 1.0
+            self._seconds = min(CALL, 10 * _parking_seconds(programs, tiles * programs.plan.width))
+            if blueprint.calls_back or job.seconds < math.inf:
+                self._most_steps = WATCHED_STEPS
+            elif "while" in blueprint.user_primitives:
+                self._most_steps = LOOPING_STEPS
+
+    def start(self, clock: int, until: int, marks: np.ndarray) -> int:
+        """The step at which the next call ends. `marks` are the next ones, as many as a call can record."""
+        steps, passes = (max(1, int(allowed / self._tiles)) for allowed in self._allowance)
+        end, every = int(min(until, clock + min(steps, self._most_steps))), self._check_every
+        if len(marks):
+            end = min(end, int(marks[: passes if self._costly else None][-1]))
+        if every > 1:
+            end = min(end, (clock // every + passes) * every)
+        passes = int(np.searchsorted(marks, end, "right")) if self._costly else 0
+        passes += end // every - clock // every if every > 1 else 0
+        self._passes_per_step, self._began = passes / (end - clock), time.perf_counter()
+        return end
+
+    def stop(self, steps: int) -> None:
+        """`steps` is the sum over tiles of those that were taken."""
+        seconds, steps = time.perf_counter() - self._began, max(1, steps)
+
+        def allowed(before: float, done: float) -> float:
+            return min(done * self._seconds / seconds, max(before, GROWTH * done)) if done else before
+
+        self._allowance = allowed(self._allowance[0], steps), allowed(self._allowance[1], steps * self._passes_per_step)
+        self._programs.allowance, self._programs.tile_step_seconds = self._allowance, seconds / steps
 
 
 def turn_steps(programs: Programs, tiles: int, workers: int, steps: int) -> int:
@@ -37,6 +83,8 @@ class Pace:
 
     def round_steps(self, programs: Programs, live: int, workers: int, clock: int) -> int:
         """Steps before the runs are parked, and those still live are packed into new tiles."""
+        if clock < 0 and live > 1 and (programs.tile_step_seconds is None or programs.blueprint.irregular):
+            return 2  # to time them, or a time limit could all go to the first tiles
         self._calm_rounds, self._live = self._calm_rounds + 1 if live > 0.95 * self._live else 0, live
         blueprint, width = programs.blueprint, programs.plan.width
         tiles = -(-live // width)

@@ -42,7 +42,8 @@ class Programs:
 
     def __init__(self, blueprint: Blueprint, plan: Plan) -> None:
         self.blueprint, self.plan = blueprint, plan
-        self.tile_step_seconds: float | None = None  # as last measured; it sizes calls, which changes no result
+        self.tile_step_seconds: float | None = None  # as last measured; it sizes rounds, which changes no result
+        self.allowance = 1.0, 1.0  # the steps and passes of tiles that one call may make, as last measured
         self._compiled: dict[tuple[Stage, Any], Future[Any]] = {}
         self._jitted: dict[Stage, Any] = {}
         self._shapes: dict[Stage, PyTree] = {}
@@ -87,6 +88,11 @@ class Programs:
     def shapes(self, stage: Stage) -> PyTree:
         """Of what a stage that has been compiled gives for one run."""
         return self._shapes[stage]
+
+    def blank_feed(self, stage: Stage) -> tuple[PyTree, PyTree]:
+        """A block and totals for a call that reads neither."""
+        arguments = self._arguments(stage, None)
+        return jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), (arguments.block, arguments.totals))
 
     def _arguments(self, stage: Stage, device: Any) -> Arguments:
         sharding = device and jax.sharding.make_single_device_sharding(device)
@@ -163,7 +169,7 @@ class Programs:
         run = jax.tree.structure(blueprint.run).unflatten(map(stored, state)) if state else None
         fusing = functools.partial(fuse, plan=plan, fused=lambda: self._kernels.add(stage))
         wrappers = (lambda function: lift(flipping(function), plan.axis), fusing)
-        loop = Loop(problem, *wrappers, gathered=plan.gathered, rows_ahead=plan.rows_ahead, burst=plan.burst)
+        loop = Loop(problem, *wrappers, plan.gathered, plan.rows_ahead, plan.burst, resumable=True)
         controls = Controls(numbers[0], numbers[1], numbers[2], numbers[3], numbers[4:])
         outputs = stage.function(Tile(loop, origin, run, controls, lanes(jnp.zeros(plan.width, bool))), *stage.options)
         outputs = jax.tree.map(runs_first, outputs, is_leaf=lambda node: isinstance(node, Lanes | Stacked))

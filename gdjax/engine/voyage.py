@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,12 +10,13 @@ import numpy as np
 
 from gdjax.data.chunks import rows_of
 from gdjax.engine.fleet import Fleet
-from gdjax.engine.pacing import call_steps
+from gdjax.engine.pacing import Stopwatch
 from gdjax.engine.parking import Slab
 from gdjax.engine.programs import Arguments
 from gdjax.engine.stages import Controls, Stage
 from gdjax.engine.tally import Tally
 from gdjax.pytree import Column, PyTree
+from gdjax.run.history import is_costly
 from gdjax.run.outcome import Outcome, judged_status
 from gdjax.run.status import RUNNING
 from gdjax.run.step import Run
@@ -31,6 +31,7 @@ class Voyage:
         self.totals: PyTree = None  # of the last pass over streamed data
         self.device: Any = None
         self._given: list[Any] = []
+        self._stopwatch = Stopwatch(self.programs, fleet.job, len(slab.tiles))
 
     def board(self, device: Any) -> Voyage:
         """Begins the runs on `device`, or unparks them there."""
@@ -43,8 +44,11 @@ class Voyage:
         return self
 
     def call(self, stage: Stage, *controls: Any, block: PyTree = None) -> PyTree:
-        packed = self.programs.packed(Controls(len(self.slab.tiles), *controls))
         totals = stage.totals and (self.totals if self.fleet.job.source else self._shared_pass(stage.totals))
+        return self._call(stage, controls, block, totals)
+
+    def _call(self, stage: Stage, controls: tuple[Any, ...], block: PyTree, totals: PyTree) -> PyTree:
+        packed = self.programs.packed(Controls(len(self.slab.tiles), *controls))
         program = self.programs.compile(stage, self.device).result()
         return program(Arguments(self._given, jax.tree.leaves(self.run), packed, block, totals))
 
@@ -52,15 +56,15 @@ class Voyage:
         """Calls short enough for Ctrl-C and time limits. Whatever happens, a run is evaluated at its start."""
         fleet, programs, slab = self.fleet, self.programs, self.slab
         while ((going := not halted()) and self.clock < until) or self.clock < 0:
-            span = 1 if fleet.stages.advance.totals else call_steps(programs, len(slab.tiles))
-            end = min(until, self.clock + span) if going else 0
             first = int(np.searchsorted(fleet.marks, self.clock, "right"))
-            marks = fleet.marks[first : min(first + programs.marks, int(np.searchsorted(fleet.marks, end)) + 1)]
-            end, began = min(end, int(marks[-1])) if len(marks) else end, time.perf_counter()
+            marks = fleet.marks[first : first + programs.marks]
+            end = min(until, self.clock + 1) if fleet.stages.advance.totals else until
+            end = self._stopwatch.start(self.clock, end if going else 0, marks)
+            marks = marks[: np.searchsorted(marks, end) + 1]
             live = self.status == RUNNING  # a tile that has ended records blanks, which must not erase its last point
             self.run, records, steps = self.call(fleet.stages.advance, self.clock, end, len(marks), marks, block=block)
-            steps = max(1, int(np.asarray(steps).sum()))  # waits for the device
-            programs.tile_step_seconds, self.clock = (time.perf_counter() - began) / steps, end
+            self._stopwatch.stop(int(np.asarray(steps).sum()))  # reading them waits for the device
+            self.clock = end
             for table, new in zip(jax.tree.leaves(fleet.records), jax.tree.leaves(records)):
                 table[slab.rows[live], first : first + len(marks)] = slab.unpack(new)[live, : len(marks)]
             if self.status.all():
@@ -94,7 +98,23 @@ class Voyage:
                 status == np.asarray(outcome.status), status, judged_status(outcome, at_start.values["loss"])
             )
         self.fleet.outcomes.put(self.slab, outcome._replace(status=status))
+        self._record_last_points()
         self.fleet.concluded[self.slab.rows] = True
+
+    def _record_last_points(self) -> None:
+        """Fills in the history of the runs that stand between two marks, where `advance` makes no pass."""
+        fleet, slab, stage = self.fleet, self.slab, self.fleet.stages.advance
+        if not fleet.records or not is_costly(fleet.job.problem):
+            return
+        assert self.run is not None
+        slots = np.searchsorted(fleet.marks, slab.unpack(self.run.steps))
+        blank = np.ones(len(slots), bool)
+        for name in fleet.records.keys() - {"params"}:
+            blank &= np.isnan(fleet.records[name][slab.rows, slots])
+        if blank.any():
+            _, records, _ = self._call(stage, (0, 0, 1, [1]), *self.programs.blank_feed(stage))
+            for table, new in zip(jax.tree.leaves(fleet.records), jax.tree.leaves(records)):
+                table[slab.rows[blank], slots[blank]] = slab.unpack(new)[blank, 0]
 
     def _shared_pass(self, stage: Stage) -> PyTree:
         """A lone run leaves the other cores free to take some of the rows."""

@@ -38,17 +38,24 @@ class Loop:
     gathered: int = 1  # steps whose batches are drawn at once
     rows_ahead: bool = True  # whether their rows are gathered then too, which pays for small batches
     burst: int = 1  # steps between looks at whether any run is left; a look costs a GPU a trip to the host
+    resumable: bool = False  # whether `until` may be only a pause, which must not cost a pass over the data
 
     def advance(self, run: Run, clock: Array, until: Any, marks: Array, count: Any) -> tuple[Carry, PyTree]:
-        """Steps to `until`, recording at each of the first `count` marks, or at `until` if that comes sooner."""
+        """Steps to `until`, recording at each of the first `count` marks, or at `until` if that comes sooner.
+
+        A resumable loop leaves a costly record blank short of its mark. A call that asks for no steps takes it.
+        """
+        only_records = clock == until
         if not self.problem.form.recorded:
             return self._steps((run, clock), until), {}
 
         def to_mark(index: Array, state: tuple[Carry, PyTree]) -> tuple[Carry, PyTree]:
             (run, clock), records = state
-            live = _any_running(run)
+            wanted = _any_running(run)
             run, clock = self._steps((run, clock), jnp.minimum(marks[index], until))
-            records = jax.tree.map(lambda all_, one: all_.at[index].set(one), records, self._record(run, live))
+            if self.resumable:
+                wanted = (wanted & (clock == marks[index])) | only_records
+            records = jax.tree.map(lambda all_, one: all_.at[index].set(one), records, self._record(run, wanted))
             return (self._restart_tally(run, marks[index] <= until), clock), records
 
         blank = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(marks), *a.shape)), self._blank(run))

@@ -23,13 +23,20 @@ _inner_fingerprints: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyD
 class Code:
     """A jaxpr that equals any other that computes the same thing."""
 
-    def __init__(self, jaxpr: Any, out_tree: Any, derivative: Hashable = None) -> None:
-        self.fingerprint = (fingerprint(jaxpr), out_tree, derivative)
-        self.arguments, self.out_tree, self.derivative = list(jaxpr.invars), out_tree, derivative
+    def __init__(self, jaxpr: Any, out_tree: Any, derivative: Any = None) -> None:
+        """`derivative` is the closed jaxpr of its custom derivative, if it has one."""
+        self.derivative = None if derivative is None else closed_fingerprint(derivative)
+        self.fingerprint = (fingerprint(jaxpr), out_tree, self.derivative)
+        self.arguments, self.out_tree = list(jaxpr.invars), out_tree
+        self._derivative_primitives = frozenset() if derivative is None else primitives(derivative.jaxpr)
         # Captured arrays become the first inputs, so that none stays attached.
         inputs, info = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info._replace(arg_names=None)
         self.jaxpr = jaxpr.replace(constvars=[], invars=inputs, debug_info=info)
         self._hash = hash(self.fingerprint)
+
+    @property
+    def primitives(self) -> frozenset[str]:
+        return primitives(self.jaxpr) | self._derivative_primitives
 
     def flags(self, arguments: Iterable[Any]) -> list[bool]:
         """For each input of the jaxpr, whether it is one of these."""
@@ -97,7 +104,7 @@ def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool =
     if any(isinstance(const, jax.core.Tracer) for const in gradient.consts):
         # A rule closes over an argument, which only a new call of the function itself can supply.
         return traced.replace(gradient=trace(jax.value_and_grad(lambda *inputs: function(*inputs)[0]), *args))
-    return traced.replace(code=Code(closed.jaxpr, traced.code.out_tree, closed_fingerprint(gradient)))
+    return traced.replace(code=Code(closed.jaxpr, traced.code.out_tree, gradient))
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
@@ -106,6 +113,11 @@ def equations(jaxpr: Any) -> Iterator[Any]:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
             yield from equations(inner)
+
+
+def primitives(jaxpr: Any) -> frozenset[str]:
+    """The names of all its operations."""
+    return frozenset(eqn.primitive.name for eqn in equations(jaxpr))
 
 
 def fingerprint(jaxpr: Any) -> Hashable:

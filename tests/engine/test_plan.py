@@ -69,7 +69,7 @@ def test_the_gpu_plan_gives_the_same_answers_on_a_cpu(call, monkeypatch):
 @pytest.mark.parametrize("call", [restarts, training])
 def test_where_python_looks_in_changes_no_bit(call, monkeypatch):
     wanted = call()
-    for name in ("FIRST_CALL", "CALL", "ROUND", "ROUND_OVERHEAD", "PARKING_PER_RUN", "PARKING_PER_BYTE"):
+    for name in ("CALL", "ROUND", "ROUND_OVERHEAD", "PARKING_PER_RUN", "PARKING_PER_BYTE"):
         monkeypatch.setattr(pacing, name, 0)
     found = call()
     assert_same_bits((found.params, found.steps, found.history), (wanted.params, wanted.steps, wanted.history))
@@ -128,7 +128,7 @@ def test_the_width_can_be_seen_and_set():
 
 
 def test_a_tile_that_has_ended_keeps_its_last_point_of_history(monkeypatch):
-    monkeypatch.setattr("gdjax.engine.voyage.call_steps", lambda *_: 1)
+    monkeypatch.setattr(pacing, "CALL", 0)
     monkeypatch.setattr(pacing.Pace, "round_steps", lambda *_: 1000)
     monkeypatch.setattr(site, "_hardware", lambda devices: Hardware("cpu", 1, 0))
     rule, data = gd.GradientDescent(gd.Axis("lr", [1e-3, 1e3])), regression()

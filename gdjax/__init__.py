@@ -7,7 +7,6 @@ from gdjax import rules
 from gdjax.data.batches import Batches
 from gdjax.data.source import SourceError
 from gdjax.data.stream import Stream
-from gdjax.engine.checkpoint import Checkpoint
 from gdjax.pytree import fraction, nonnegative, number, positive, static
 from gdjax.rules import *  # noqa: F403
 from gdjax.run.metrics import Maximize, Minimize
@@ -21,11 +20,12 @@ from gdjax.solve.pruning import SuccessiveHalving
 from gdjax.solve.runs import Runs, load
 from gdjax.solve.search import LogUniform, Uniform, log_range, random_axes, starts_in_box
 from gdjax.solve.sweep import sweep
+from gdjax.storage.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from gdjax import analysis, plot, problems  # noqa: F401
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Axis",
     "Batches",

@@ -10,14 +10,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import wait
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from gdjax.data.source import SourceError
 from gdjax.engine import resident, streamed
 from gdjax.engine.blas import single_threaded_blas
-from gdjax.engine.checkpoint import Store
 from gdjax.engine.fleet import Fleet
 from gdjax.engine.memory import room_for
 from gdjax.engine.progress import Progress
@@ -35,11 +34,31 @@ class Rung(NamedTuple):
     act: Callable[[Sequence[Fleet]], bool | None]
 
 
+class Store(Protocol):
+    """Where the runs are kept between calls."""
+
+    every: float  # seconds between saves
+
+    def recall(self, fleets: Sequence[Fleet]) -> int: ...
+    def restore(self, fleets: Sequence[Fleet]) -> None: ...
+    def save_if_due(self, fleets: Sequence[Fleet], rungs: int) -> None: ...
+    def save(self, fleets: Sequence[Fleet], rungs: int) -> None: ...
+
+
+def advance_alone(fleet: Fleet) -> None:
+    """Takes a fleet to its budget within this process, and does not measure it there."""
+    scheduler = Scheduler([fleet], Team([]), time.monotonic(), Progress([fleet], False, 1))
+    with scheduler._prepared():
+        scheduler._advance([fleet.job.budget])
+
+
 class Scheduler:
     def __init__(self, fleets: Sequence[Fleet], team: Team, started: float, progress: Progress) -> None:
         self.fleets, self.team, self.site = fleets, team, fleets[0].site
         self.halts = [0] * len(fleets)  # the status of runs that were stopped from outside; all processes agree on it
         self._started, self._interrupted = started, False
+        self._terminating = False  # a SIGTERM waits for the runs to be saved
+        self._sigterm_handler: Any = None  # the one that was set before
         self._progress = progress
         self._store: Store | None = None
         self._rungs_passed = 0
@@ -49,17 +68,11 @@ class Scheduler:
     def run(self, rungs: Sequence[Rung] = (), store: Store | None = None) -> None:
         """Takes every run to its end, or as far as time and Ctrl-C allow, and measures it there."""
         self._store, self._rungs_passed = store, store.recall(self.fleets) if store else 0
-        state, history = map(sum, zip(*(fleet.bytes_needed for fleet in self.fleets)))
-        with room_for(sum(fleet.job.runs for fleet in self.fleets), state, history):
-            for fleet in self.fleets:
-                fleet.allocate()
-        with contextlib.closing(self._progress), contextlib.ExitStack() as stack:
-            self._compile()
+        with self._prepared(), contextlib.ExitStack() as stack:
             if store:
                 store.restore(self.fleets)
+                stack.enter_context(self._deferring_termination())
             stack.enter_context(self._deferring_interrupts())
-            if any(fleet.blueprint.costs[0].factorizations and not fleet.solo for fleet in self.fleets):
-                stack.enter_context(single_threaded_blas())
             try:
                 self._climb(rungs)
             except SourceError:
@@ -67,7 +80,23 @@ class Scheduler:
                     store.save(self.fleets, self._rungs_passed)
                 raise
             if store:
-                store.save(self.fleets, self._rungs_passed)
+                self._save(store)
+
+    @contextlib.contextmanager
+    def _prepared(self) -> Iterator[None]:
+        state, history = map(sum, zip(*(fleet.bytes_needed for fleet in self.fleets)))
+        with room_for(sum(fleet.job.runs for fleet in self.fleets), state, history):
+            for fleet in self.fleets:
+                fleet.allocate()
+        with contextlib.closing(self._progress), contextlib.ExitStack() as stack:
+            self._compile()
+            if any(fleet.blueprint.costs[0].factorizations and not fleet.solo for fleet in self.fleets):
+                stack.enter_context(single_threaded_blas())
+            yield
+
+    def _save(self, store: Store) -> None:
+        store.save(self.fleets, self._rungs_passed)
+        self.team.gathered(b"")  # a process that ends takes the others with it, so all wait for the one that writes
 
     def _climb(self, rungs: Sequence[Rung]) -> None:
         while self._rungs_passed < len(rungs):
@@ -103,14 +132,17 @@ class Scheduler:
             owners = self.team.owners(self.fleets, pending)
             self._work(limits, owners, time.monotonic() + period)
             self.team.exchange(self.fleets, owners)
-            heard = self.team.gathered(bytes(map(self._halt, self.fleets)))
-            self.halts = [max(statuses) for statuses in zip(self.halts, *heard)]
-            if self._store:
+            heard = self.team.gathered(bytes([self._terminating, *map(self._halt, self.fleets)]))
+            terminating, *self.halts = (max(values) for values in zip([0, *self.halts], *heard))
+            if self._store and terminating:
+                self._save(self._store)
+                self._pass_on_termination()
+            elif self._store:
                 self._store.save_if_due(self.fleets, self._rungs_passed)
 
     def _work(self, limits: Sequence[int], owners: Sequence[np.ndarray], deadline: float) -> None:
         while True:
-            limits = [0 if self._halt(fleet) else limit for fleet, limit in zip(self.fleets, limits)]
+            limits = [0 if self._pauses(fleet) else limit for fleet, limit in zip(self.fleets, limits)]
             moved = [way.advance(errands, self._dispatch) for way, errands in self._errands(limits, owners)]
             if not any(moved) or time.monotonic() > deadline:
                 return
@@ -124,7 +156,7 @@ class Scheduler:
     def _errands(self, limits: Sequence[int], owners: Sequence[np.ndarray]) -> Iterable[tuple[Any, list[Errand]]]:
         ways: dict[Any, list[Errand]] = {}
         for fleet, limit, owner in zip(self.fleets, limits, owners):
-            errand = Errand(fleet, limit, owner == self.team.rank, functools.partial(self._halt, fleet))
+            errand = Errand(fleet, limit, owner == self.team.rank, functools.partial(self._pauses, fleet))
             ways.setdefault(resident if fleet.job.source is None else streamed, []).append(errand)
         return ways.items()
 
@@ -132,6 +164,9 @@ class Scheduler:
         for together in [[task] for task in tasks] if self._one_at_a_time else [tasks] * bool(tasks):
             self.site.run(together, self._progress.update)
             self._progress.update()
+
+    def _pauses(self, fleet: Fleet) -> bool:
+        return self._terminating or bool(self._halt(fleet))
 
     def _halt(self, fleet: Fleet) -> int:
         if self._interrupted:
@@ -141,6 +176,34 @@ class Scheduler:
     @property
     def interrupted(self) -> bool:
         return self._interrupted or Status.INTERRUPTED in self.halts
+
+    @contextlib.contextmanager
+    def _deferring_termination(self) -> Iterator[None]:
+        """SIGTERM lets the runs be parked and saved, and then does what it would have done."""
+        previous = self._sigterm_handler = signal.getsignal(signal.SIGTERM)
+        if threading.current_thread() is not threading.main_thread() or previous in (signal.SIG_IGN, None):
+            yield
+            return
+        signal.signal(signal.SIGTERM, self._defer_termination)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, self._sigterm_handler)
+            if self._terminating:
+                signal.raise_signal(signal.SIGTERM)
+
+    def _defer_termination(self, *_: Any) -> None:
+        self._terminating = True
+
+    def _pass_on_termination(self) -> None:
+        """Returns only if the user's own handler does, and the call then goes on."""
+        if self._terminating:
+            self._terminating = False
+            signal.signal(signal.SIGTERM, self._sigterm_handler)
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            finally:
+                self._sigterm_handler = signal.signal(signal.SIGTERM, self._defer_termination)
 
     @contextlib.contextmanager
     def _deferring_interrupts(self) -> Iterator[None]:

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 
 from gdjax.engine.fleet import Fleet
-from gdjax.engine.identity import identity
 from gdjax.engine.job import Job
 from gdjax.engine.site import Hardware, Site
+from gdjax.storage.digests import identity
 
 
 class Team:
     """Every process holds the whole table, advances a share of it, and hears of the rest at each exchange."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
-        alone = sum(job.runs for job in jobs) == 1
+        alone = sum(job.runs for job in jobs) <= 1
         self.size: int = 1 if alone else jax.process_count()
         self.rank: int = 0 if alone else jax.process_index()
         self._jobs = jobs
@@ -57,12 +58,26 @@ class Team:
                 theirs = np.frombuffer(message, array.dtype, len(rows) * array[0].size, start)
                 array[rows], start = theirs.reshape(len(rows), *array.shape[1:]), start + theirs.nbytes
 
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block raises in one process, it raises in all, and none is left waiting."""
+        try:
+            yield
+        except Exception as error:
+            self.gathered(f"Process {self.rank} failed: {error}".encode(errors="replace"))
+            raise
+        if message := next(filter(None, self.gathered(b"")), None):
+            raise ValueError(message.decode())
+
     def gathered(self, message: bytes) -> list[bytes]:
         """Every process's message."""
         if self.size == 1:
             return [message]
-        from jax.experimental.multihost_utils import process_allgather
+        from jax.experimental.multihost_utils import live_devices, process_allgather
 
+        # A collective gives up on a late process within a minute. This barrier waits for as long as that one lives.
+        with live_devices(jax.devices()):
+            pass
         lengths = process_allgather(np.frombuffer(np.int64(len(message)).tobytes(), np.uint8)).view(np.int64)[:, 0]
         padded = message.ljust(1 << int(lengths.max()).bit_length())  # few sizes, so few compilations
         return [line[:n].tobytes() for line, n in zip(process_allgather(np.frombuffer(padded, np.uint8)), lengths)]

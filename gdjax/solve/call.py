@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from gdjax.engine.checkpoint import Checkpoint
 from gdjax.pytree import as_count
+from gdjax.storage.checkpoint import Checkpoint
 
 
 class Call(NamedTuple):

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from gdjax.data.arrays import first_nonfinite
-from gdjax.engine.checkpoint import Store
 from gdjax.engine.fleet import Fleet
 from gdjax.engine.harvest import harvest
 from gdjax.engine.job import Job
@@ -23,6 +22,7 @@ from gdjax.run.status import Status
 from gdjax.run.stopping import GradNorm, LossBelow, Plateau
 from gdjax.solve.call import Execution
 from gdjax.solve.pruning import Contest
+from gdjax.storage.checkpoint import Store
 
 T = TypeVar("T")
 
@@ -51,8 +51,11 @@ def execute(fleets: Sequence[Fleet], execution: Execution, contest: Contest | No
     with contextlib.ExitStack() as stack:
         for source in filter(None, (fleet.job.source for fleet in fleets)):
             stack.callback(source.close)
+        store = Store(execution.checkpoint, team, pruning) if execution.checkpoint else None
+        if store:
+            stack.callback(store.close)
         try:
-            scheduler.run(rungs, Store(execution.checkpoint, fleets, team, pruning) if execution.checkpoint else None)
+            scheduler.run(rungs, store)
         except KeyboardInterrupt as error:  # while compiling, or for the second time
             error.partial = None  # type: ignore[attr-defined]
             raise

@@ -9,13 +9,16 @@ from typing import Any
 
 import jax
 
-from gdjax.engine.identity import LIBRARIES, TRACED, identity, versions
 from gdjax.engine.job import Job
 from gdjax.pytree import Column, PyTree
 from gdjax.solve.call import Call
 from gdjax.solve.functions import Dynamic, most_dynamic
 from gdjax.solve.grid import Cell, cells_of
 from gdjax.solve.prepare import prepare
+from gdjax.storage.digests import LIBRARIES, versions
+from gdjax.storage.tables import differing_parts, digests_of
+
+LIMITS = ("steps", "epochs", "stop")
 
 
 def jobs_of(call: Call) -> tuple[list[Cell], list[Job]]:
@@ -38,8 +41,8 @@ class Recipe:
         return ()
 
     @property
-    def digests(self) -> dict[str, str]:
-        return identity(self.traced)
+    def digests(self) -> dict[str, Any]:
+        return digests_of(self.traced)
 
     @property
     def sizes(self) -> list[int]:
@@ -65,8 +68,13 @@ class Recipe:
                 f"A saved table holds no functions or data. Pass {', '.join(missing)} again, as given to sweep."
             )
         jobs = jobs_of(self.call._replace(**again))[1]
-        found = identity(jobs)
-        different = [name for name, digest in self._comparable().items() if found.get(name, digest) != digest]
+        then, now = self._made_with, _versions()
+        different = differing_parts(self.digests, jobs, upgraded=any(then[name] != now[name] for name in LIBRARIES))
+        if not different and _limits(jobs) != self._limits(again, jobs):
+            raise ValueError(
+                "A run is made again with the budget and the time limit that it had. To go further, pass its .params "
+                "and .state to minimize, or give the sweep a checkpoint and then a larger budget."
+            )
         if different or [job.runs for job in jobs] != self.sizes:
             raise ValueError(
                 f"This is not the problem that the sweep solved: it differs in its {', '.join(different) or 'axes'}. "
@@ -74,8 +82,14 @@ class Recipe:
             )
         return jobs
 
-    def _comparable(self) -> dict[str, str]:
-        return self.digests
+    @property
+    def _made_with(self) -> dict[str, str]:
+        return _versions()
+
+    def _limits(self, again: Mapping[str, Any], jobs: list[Job]) -> list[tuple[int, float]]:
+        """Those that the sweep had, which no digest covers. `jobs` are what `again` gives."""
+        original = {name: getattr(self.call, name) for name in LIMITS if name in again and name not in self.missing}
+        return _limits(jobs_of(self.call._replace(**{**again, **original}))[1] if original else jobs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +103,7 @@ class LoadedRecipe(Recipe):
         return tuple(self.facts["missing"])
 
     @property
-    def digests(self) -> dict[str, str]:
+    def digests(self) -> dict[str, Any]:
         return self.facts["digests"]
 
     @property
@@ -99,13 +113,9 @@ class LoadedRecipe(Recipe):
     def provenance(self, backend: str) -> dict[str, Any]:
         return self.facts["provenance"]
 
-    def _comparable(self) -> dict[str, str]:
-        """A digest that is computed differently now would refuse the right problem."""
-        then, now = self.facts["provenance"]["versions"], _versions()
-        if then["gdjax"] != now["gdjax"]:
-            return {}
-        same = all(then[name] == now[name] for name in LIBRARIES)
-        return {name: digest for name, digest in self.digests.items() if same or name not in TRACED}
+    @property
+    def _made_with(self) -> dict[str, str]:
+        return self.facts["provenance"]["versions"]
 
 
 def at_rows(job: Job, tree: PyTree, rows: Any) -> PyTree:
@@ -115,6 +125,10 @@ def at_rows(job: Job, tree: PyTree, rows: Any) -> PyTree:
         return leaf.values[leaf.index[job.places[leaf.dim][rows]]] if isinstance(leaf, Column) else leaf
 
     return jax.tree.map(value, tree)
+
+
+def _limits(jobs: list[Job]) -> list[tuple[int, float]]:
+    return [(job.budget, job.seconds) for job in jobs]
 
 
 def _versions() -> dict[str, str]:

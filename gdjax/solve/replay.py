@@ -40,7 +40,8 @@ def replay(job: Job, layout: Layout, row: int, record_every: int | None, record_
         problem = problem.replace(form=dataclasses.replace(problem.form, recorded=recorded))
         spacing = Spacing(as_count("record_every", 1 if record_every is None else record_every))
     job = dataclasses.replace(job.only(row), problem=problem, seconds=np.inf, budget=int(layout.limits[row]))
-    fleet = Fleet(job, Site((jax.local_devices(backend=layout.plan.backend)[0],)), None)
-    fleet.plan, fleet.spacing = layout.plan, spacing
+    fleet = Fleet(job, Site((jax.local_devices(backend=layout.plan.backend)[0],)), layout.plan.width)
+    known = {name: value for name, value in vars(layout.plan).items() if value is not None}  # a file's may lack some
+    fleet.plan, fleet.spacing = dataclasses.replace(fleet.plan, **known), spacing
     executed = execute([fleet], Execution.of({}))
     return executed.deliver(executed.results[0])

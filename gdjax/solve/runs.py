@@ -14,10 +14,10 @@ from gdjax.solve.frames import history_frame, runs_frame
 from gdjax.solve.minima.finding import find_minima
 from gdjax.solve.minima.listing import Minima
 from gdjax.solve.replay import replay
-from gdjax.solve.saving.archive import FilePath
-from gdjax.solve.saving.tables import load_table, save_table
+from gdjax.solve.saving import load_table, save_table
 from gdjax.solve.summary import summary_html, summary_lines
 from gdjax.solve.table import Part, Table, one_result
+from gdjax.storage.archive import FilePath
 
 if TYPE_CHECKING:
     import pandas

@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import gdjax as gd
-from gdjax.solve.saving.archive import MANIFEST
+from gdjax.storage.tables import MANIFEST
 
 KEY = jax.random.key(0)
 DATA = (np.linspace(-1, 1, 20, dtype=np.float32), np.linspace(3, -1, 20, dtype=np.float32))

@@ -18,8 +18,9 @@ import numpy as np
 
 from gdjax.pytree import Record, is_key
 from gdjax.rules.selection import Pinned, pinned
-from gdjax.solve.axis import Axis
-from gdjax.solve.saving.template import Template, branches, is_leaf, name_of
+from gdjax.storage import schema
+from gdjax.storage.schema import branches, is_leaf
+from gdjax.storage.template import Template, name_of
 
 AXIS_FIELDS = ("name", "dim", "entries", "stack", "labels")
 MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": collections.OrderedDict}
@@ -36,7 +37,8 @@ class Unsaved:
 
 
 class Encoder:
-    def __init__(self) -> None:
+    def __init__(self, axis_class: Any = ()) -> None:
+        self._axis_class = axis_class
         self.arrays: list[np.ndarray] = []
         self.template: Template | None = None  # the parameters that the next values belong to
         self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}  # holding each value keeps its id from being reused
@@ -46,9 +48,9 @@ class Encoder:
             return value
         if type(value) is list:
             return [*map(self, value)]
-        if isinstance(value, np.ndarray | np.generic | jax.Array | Axis):
+        if isinstance(value, (np.ndarray, np.generic, jax.Array, self._axis_class)):
             if id(value) not in self._seen:
-                encoded = self._axis(value) if isinstance(value, Axis) else self._array(value)
+                encoded = self._axis(value) if isinstance(value, self._axis_class) else self._array(value)
                 self._seen[id(value)] = value, encoded | {"id": len(self._seen)}
             return self._seen[id(value)][1]
         if type(value) in (float, complex):
@@ -59,6 +61,8 @@ class Encoder:
             return {"is": type(value).__name__, "keys": self(list(value)), "items": self(list(value.values()))}
         if isinstance(value, Pinned):
             return {"is": "pinned", "tree": self(value.tree)}
+        if tag := schema.tag_of(value):
+            return {"is": "record", "tag": tag, "fields": {k: self(v) for k, v in schema.fields_of(value).items()}}
         like = self.template and self.template.path_of(value)
         if is_leaf(value):
             return {"is": "unsaved", "name": value.name if isinstance(value, Unsaved) else name_of(value), "like": like}
@@ -67,7 +71,7 @@ class Encoder:
         statics = {name: vars(value)[name] for name in value.static_names} if isinstance(value, Record) else {}
         return node | {"keys": self(keys), "items": self(children), "statics": self(statics)}
 
-    def _axis(self, axis: Axis) -> dict[str, Any]:
+    def _axis(self, axis: Any) -> dict[str, Any]:
         return {"is": "axis"} | {name: self(getattr(axis, name)) for name in AXIS_FIELDS}
 
     def _array(self, value: Any) -> dict[str, Any]:
@@ -85,7 +89,8 @@ class Encoder:
 
 
 class Decoder:
-    def __init__(self, read: Callable[[int], np.ndarray]) -> None:
+    def __init__(self, read: Callable[[int], np.ndarray], axis_class: Any = None) -> None:
+        self._axis_class = axis_class
         self.template: Template | None = None
         self.whole = True  # falls when something could not be made as it was
         self._read = read
@@ -121,9 +126,11 @@ class Decoder:
             case "pinned":
                 return pinned("A saved mask", self(value["tree"]))
             case "axis":
-                axis = object.__new__(Axis)
+                axis = object.__new__(self._axis_class)
                 vars(axis).update({name: self(value[name]) for name in AXIS_FIELDS})
                 return axis
+            case "record":
+                return schema.record_from(value["tag"], {k: self(v) for k, v in value["fields"].items()})
             case "unsaved" | "node":
                 return self._object(value)
         raise ValueError(f"unknown kind of value, {kind!r}")
@@ -144,7 +151,8 @@ class Decoder:
             self.whole = False
             return Unsaved(value["name"])
         fields = dict(zip(self(value["keys"]), self(value["items"]), strict=True))
-        made = _rebuilt(_known_class(value["module"], value["name"]), fields | self(value["statics"]))
+        cls = getattr(sys.modules.get(value["module"]), "__dict__", {}).get(value["name"])  # only if already loaded
+        made = schema.rebuilt(cls, fields | self(value["statics"])) if isinstance(cls, type) else None
         self.whole &= made is not None
         return fields if made is None else made
 
@@ -157,24 +165,3 @@ def _as_label(label: Any) -> Any:
         if label is None or type(label) in (bool, int, float, str) or isinstance(label, np.generic)
         else str(label)
     )
-
-
-def _known_class(module: str, name: str) -> type | None:
-    """A class that is loaded already. gdjax's own may have moved to another module since the file was written."""
-    moved = [other for other in list(sys.modules) if other.startswith("gdjax.")] if module.startswith("gdjax.") else []
-    found = (getattr(sys.modules.get(place), "__dict__", {}).get(name) for place in (module, *moved))
-    return next((cls for cls in found if isinstance(cls, type)), None)
-
-
-def _rebuilt(cls: Any, fields: dict[str, Any]) -> Any:
-    """A record or a named tuple with these fields, which may lack those that have defaults; or else None."""
-    if cls and issubclass(cls, Record):
-        names = [field.name for field in dataclasses.fields(cls)]
-        defaults = {f.name: f.default for f in dataclasses.fields(cls) if f.default is not dataclasses.MISSING}
-        if set(defaults | fields) == set(names):
-            return object.__new__(cls).replace(**defaults | fields)
-    elif cls and issubclass(cls, tuple) and hasattr(cls, "_field_defaults"):
-        fields = vars(cls).get("_field_defaults", {}) | fields
-        if set(fields) == set(order := getattr(cls, "_fields", ())):
-            return tuple.__new__(cls, map(fields.__getitem__, order))
-    return None

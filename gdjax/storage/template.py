@@ -10,23 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.engine.identity import ADDRESS
 from gdjax.pytree import PyTree
-from gdjax.rules.selection import is_function
-from gdjax.solve.axis import Axis
-from gdjax.solve.saving.archive import Mismatch
-
-
-def branches(node: Any) -> tuple[list[Any], list[Any], Any]:
-    """One level of a pytree: the children's keys, the children, and what joins them again."""
-    seen = iter([False])  # the node itself comes first
-    pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(seen, True))
-    keys = [next((getattr(k, a) for a in ("key", "name", "idx") if hasattr(k, a)), str(k)) for (k,), _ in pairs]
-    return keys, [child for _, child in pairs], treedef
-
-
-def is_leaf(node: Any) -> bool:
-    return node is None or jax.tree_util.all_leaves([node])
+from gdjax.storage.archive import Mismatch
+from gdjax.storage.digests import ADDRESS
+from gdjax.storage.schema import branches, is_leaf
 
 
 def name_of(value: Any) -> str:
@@ -74,14 +61,6 @@ class Template:
             if not is_leaf(node):
                 classes.setdefault(type(node), []).append((path, branches(node)[2]))
         return classes
-
-
-def templates_of(like: Any) -> list[Template]:
-    """From anything that can be a sweep's start: parameters, a function that draws them, or an axis of either."""
-    if isinstance(like, Axis):
-        entries = [like.entry(0)] if like.entries is None else like.entries
-        return [template for entry in entries for template in templates_of(entry)]
-    return [Template(like(jax.random.key(0)) if is_function(like) else like)]
 
 
 def fitting(templates: list[Template], outline: dict[str, Any], statics: str) -> Template:

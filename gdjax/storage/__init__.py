@@ -1,0 +1,1 @@
+"""Checkpoints and saved tables. No other code knows a file format."""

@@ -1,0 +1,126 @@
+"""Digests that tie a checkpoint, or a saved table, to its problem."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax.data.source import Order, Source
+from gdjax.engine.blueprint import drafted, has_user_code, rule_fingerprint
+from gdjax.engine.job import Job
+from gdjax.pytree import Column, PyTree, Record, is_key
+from gdjax.rules.selection import Pinned
+from gdjax.run.tracing import Traced
+from gdjax.storage import schema
+
+ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+LIBRARIES = ("gdjax", "jax", "jaxlib", "numpy", "optax")
+# The parts whose digests can change with those libraries, although the problem does not.
+TRACED = ("loss", "metrics", "start function", "rule's code", "chunk_size")
+
+
+def versions() -> dict[str, str]:
+    return {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in LIBRARIES}
+
+
+def identity(jobs: Sequence[Job]) -> dict[str, str]:
+    """A digest for each part of the problem, so that a refusal can say which one differs. The budget is left out."""
+    streamed = functools.cache(_streamed_digests)
+    parts = [_parts(job, streamed(job.source, job.pass_order) if job.source else job.problem.data) for job in jobs]
+    return {name: digest([part[name] for part in parts]) for name in parts[0]}
+
+
+def digest(tree: Any) -> str:
+    """Of the structure and the leaves. It depends on stored names, and not on the order of any fields."""
+    found = hashlib.sha256()
+    for token in _tokens(tree):
+        content = token.encode(errors="surrogatepass") if isinstance(token, str) else token
+        found.update(len(content).to_bytes(8))
+        found.update(content)
+    return found.hexdigest()[:32]
+
+
+def raw_bytes(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def streamed_rows(source: Source, order: Order) -> Iterator[list[np.ndarray]]:
+    """The leaves of each block of one pass, without their padding."""
+    for first, block in source.blocks(order):
+        yield [leaf.reshape(-1, *leaf.shape[2:])[: source.rows - first] for leaf in jax.tree.leaves(block)]
+
+
+def _parts(job: Job, data: PyTree) -> dict[str, Any]:
+    problem, form, sampler = job.problem, job.problem.form, job.problem.form.sampler
+    losses = [loss for loss in (problem.loss, problem.reported_loss) if loss is not None]
+    custom = has_user_code((problem.rule, problem.stop))
+    batches = sampler and (sampler.batch_size, sampler.sampling)
+    return {
+        "axes": job.choices,
+        "data": (data, problem.val_data),
+        "batch_size or sampling": (batches, job.source and job.source.block_bytes),
+        "loss": [next(iter(loss.traces.values())) for loss in losses],
+        "reduction, has_key or has_aux": (problem.loss.reduction, form.has_key, form.has_aux),
+        "args": [loss.args for loss in losses],
+        "metrics": problem.metrics,
+        "metrics' names or signs": dict(form.signs),
+        "start": (job.origin.arrays, job.origin.state),
+        "start function": job.origin.draw,
+        "rule": problem.rule,
+        "rule's code": ADDRESS.sub("", repr(rule_fingerprint(drafted(job)[0]))) if custom else None,
+        "stop or keep": (problem.stop, form.keep, form.check_every),
+        "key or seeds": problem.streams and (problem.streams.key_data, problem.streams.seed),
+        "chunk_size": form.chunk,
+        "history": (sorted(form.recorded), job.record_every),
+    }
+
+
+def _streamed_digests(source: Source, order: Order) -> PyTree:
+    """One for each leaf, so that they do not depend on the size of a block."""
+    leaves, treedef = jax.tree.flatten(source.sample)
+    digests = [hashlib.sha256(f"{leaf.dtype}{leaf.shape[1:]}".encode()) for leaf in leaves]
+    for block in streamed_rows(source, order):
+        for found, rows in zip(digests, block):
+            found.update(raw_bytes(rows))
+    return treedef.unflatten(found.hexdigest() for found in digests)
+
+
+def _tokens(node: Any) -> Iterator[str | memoryview]:
+    if isinstance(node, jax.Array | np.ndarray | np.generic):
+        array = np.asarray(jax.random.key_data(node) if is_key(node) else node)
+        yield f"{array.dtype}{array.shape}"
+        yield raw_bytes(array)
+    elif branch := _branch(node):
+        kind, children = branch
+        yield f"{kind} of {len(children)}"
+        for key in sorted(children, key=repr):
+            yield repr(key)
+            yield from _tokens(children[key])
+    elif isinstance(node, str):
+        yield repr(node)
+    else:
+        yield ADDRESS.sub("", repr(sorted(node, key=repr) if isinstance(node, frozenset) else node))
+
+
+def _branch(node: Any) -> tuple[str, Mapping[Any, Any]] | None:
+    """The kind of a node and its children, or None for a leaf."""
+    if isinstance(node, Traced):
+        code = ADDRESS.sub("", repr(node.code))
+        return "traced", {"code": code, "consts": node.consts, "gradient": node.gradient}
+    if isinstance(node, Column):
+        return "column", {"dim": node.dim, "index": node.index, "values": node.values}
+    if isinstance(node, Pinned):
+        return "pinned", {"tree": node.tree}
+    if schema.tag_of(node) or isinstance(node, Record):
+        return schema.tag_of(node) or f"class {type(node).__name__}", schema.defining_fields(node)
+    if schema.is_leaf(node):
+        return None
+    # The class of a user's container shows in the traces, if it matters.
+    return "container", dict(zip(*schema.branches(node)[:2]))

@@ -1,0 +1,83 @@
+"""A checkpoint's folder: a label, a lock, and one archive that each write replaces."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gdjax.storage import archive, format1
+from gdjax.storage.codec import Decoder, Encoder
+
+LABEL, LOCK, ARCHIVE, DRAFT = "gdjax-checkpoint.json", "gdjax.lock", "runs.zip", "gdjax-checkpoint.json.draft"
+MANIFEST = "gdjax-state.json"
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock: Any = None
+
+    def check(self) -> None:
+        """Refuses a folder that belongs to something else, before anything is written to it."""
+        found = {entry.name for entry in self.path.glob("*")}
+        if self.path.is_file() or (found.isdisjoint({LABEL, ARCHIVE}) and not found <= {LOCK, DRAFT}):
+            raise ValueError(f"{self.path} is not empty, and holds no gdjax checkpoint. Use another folder.")
+
+    @property
+    def has_format_1(self) -> bool:
+        """An archive comes first: it is written before the old files are removed."""
+        return not (self.path / ARCHIVE).exists() and bool(format1.steps_in(self.path))
+
+    def lock(self) -> None:
+        """Becomes the one writer. The system releases the lock when the process ends, however it ends."""
+        import filelock
+
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise self.in_use() from None
+        self._lock = lock
+        if not (self.path / LABEL).exists():
+            self._write_label()
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+            self._lock = None
+
+    def in_use(self) -> ValueError:
+        return ValueError(
+            f"The checkpoint in {self.path} is in use by another call. Wait for it, or use another folder."
+        )
+
+    def read(self) -> dict[str, Any] | None:
+        """What was last written, or None."""
+        with archive.reporting_damage(self.path):
+            label = json.loads((self.path / LABEL).read_bytes()) if (self.path / LABEL).exists() else {}
+            archive.check_format(self.path, label.get("format", archive.FORMAT))
+            if self.has_format_1:
+                return format1.read_checkpoint(self.path, label)
+        if not (self.path / ARCHIVE).exists():
+            return None
+        with archive.opened(self.path / ARCHIVE, MANIFEST, "a gdjax checkpoint") as (manifest, read):
+            return {"format": manifest["format"]} | Decoder(read)(manifest["contents"])
+
+    def write(self, contents: Mapping[str, Any]) -> None:
+        if self._lock is None:
+            raise PermissionError(f"{self.path} could not be locked")
+        encode, upgrades = Encoder(), bool(format1.steps_in(self.path))
+        manifest = {"contents": encode(contents)}
+        with archive.replacing(self.path / ARCHIVE, self.path / DRAFT) as file:
+            archive.write(file, MANIFEST, manifest, encode.arrays)
+        if upgrades:
+            self._write_label()
+            format1.remove_steps(self.path)
+
+    def _write_label(self) -> None:
+        # gdjax 0.1 reads both keys before it says that it must be upgraded.
+        with archive.replacing(self.path / LABEL, self.path / DRAFT) as file:
+            file.write(json.dumps({"format": archive.FORMAT, "problem": f"see {ARCHIVE}"}).encode())

@@ -1,0 +1,141 @@
+"""What a saved table holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gdjax.engine.job import Job
+from gdjax.engine.plan import Plan
+from gdjax.run.history import Spacing
+from gdjax.run.result import Remarks, Result
+from gdjax.storage import archive, format1, schema
+from gdjax.storage.codec import Decoder, Encoder
+from gdjax.storage.digests import TRACED, identity
+from gdjax.storage.template import Template, fitting
+
+MANIFEST = "gdjax-runs.json"
+AXIS_MAPS = ("labels", "codes", "dims")
+AXIS_SETS = ("objective", "numbered", "restarts")
+
+
+class StoredPart(NamedTuple):
+    """Runs that shared a compiled program."""
+
+    result: Result  # whose arrays have one entry a run
+    plan: Plan
+    spacing: Spacing
+    limits: np.ndarray  # the step that each run was allowed to reach
+    rows: np.ndarray | None  # of the job, for each run; None if they are all here, in order
+
+
+class StoredTable(NamedTuple):
+    provenance: dict[str, Any]
+    seconds: float
+    signs: dict[str, int]
+    coords: dict[str, Any]  # `AXIS_MAPS` and `AXIS_SETS`
+    index: np.ndarray  # type: ignore[assignment]  # of each run, among the runs of all parts in turn
+    parts: list[StoredPart]
+    call: dict[str, Any]  # the arguments of `sweep`
+    digests: dict[str, Any]  # their "format", and one for each of the problem's "parts"
+    sizes: list[int]  # of the jobs
+    missing: tuple[str, ...] = ()  # the arguments that could not be read back whole
+
+
+def digests_of(jobs: Sequence[Job]) -> dict[str, Any]:
+    return {"format": archive.FORMAT, "parts": identity(jobs)}
+
+
+def differing_parts(digests: dict[str, Any], jobs: Sequence[Job], upgraded: bool) -> list[str]:
+    """Where `jobs` are not what a table's digests stand for. After an upgrade, traced parts cannot be compared."""
+    found = format1.identity(jobs) if digests["format"] == 1 else identity(jobs)
+    compared = [name for name in found if name in digests["parts"] and not (upgraded and name in TRACED)]
+    return [name for name in compared if found[name] != digests["parts"][name]]
+
+
+def write_table(path: archive.FilePath, table: StoredTable, axis_class: type) -> None:
+    target = archive.local_path("path", path).resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"{target} is a folder. Give the name of a file, such as runs.gdjax.")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{target} is not an ordinary file, so it cannot be replaced.")
+    encode = Encoder(axis_class)
+    parts = [_encoded(encode, part) for part in table.parts]
+    encode.template = Template(table.parts[0].result.params, run_axes=1)
+    axes = {name: encode(table.coords[name]) for name in AXIS_MAPS}
+    manifest = {
+        "provenance": table.provenance,
+        "seconds": table.seconds,
+        "signs": table.signs,
+        "coords": axes | {name: sorted(table.coords[name]) for name in AXIS_SETS},
+        "index": encode(table.index),
+        "parts": parts,
+        "call": {name: encode(value) for name, value in table.call.items()},
+        "digests": table.digests,
+        "sizes": table.sizes,
+    }
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with archive.replacing(target) as file:
+        archive.write(file, MANIFEST, manifest, encode.arrays)
+
+
+def read_table(path: archive.FilePath, templates: list[Template], axis_class: type) -> StoredTable:
+    source = archive.local_path("path", path)
+    if source.is_dir():
+        raise IsADirectoryError(f"{source} is a folder, and a saved table is a file. A checkpoint resumes in sweep.")
+    with (
+        archive.opened(source, MANIFEST, "a table saved by gdjax's Runs.save") as (manifest, read),
+        jax.enable_x64(manifest["provenance"]["x64"]),
+    ):
+        manifest = format1.table_manifest(manifest) if manifest["format"] == 1 else manifest
+        decode, axes = Decoder(read, axis_class), manifest["coords"]
+        parts = [_decoded(decode, part, templates) for part in manifest["parts"]]
+        coords = {name: decode(axes[name]) for name in AXIS_MAPS} | {name: frozenset(axes[name]) for name in AXIS_SETS}
+        # A start that holds several models cannot borrow its classes from one of them.
+        alike = len({(str(part["outline"]), part["statics"]) for part in manifest["parts"]}) == 1
+        decode.template = decode.template if alike else None
+        call, missing = {}, []
+        for name, value in manifest["call"].items():
+            decode.whole = True
+            call[name] = decode(value)
+            if not decode.whole:
+                missing.append(name)
+        return StoredTable(
+            provenance=manifest["provenance"],
+            seconds=manifest["seconds"],
+            signs=manifest["signs"],
+            coords=coords,
+            index=decode(manifest["index"]),
+            parts=parts,
+            call=call,
+            digests=manifest["digests"],
+            sizes=manifest["sizes"],
+            missing=tuple(missing),
+        )
+
+
+def _encoded(encode: Encoder, part: StoredPart) -> dict[str, Any]:
+    template = encode.template = Template(part.result.params, run_axes=1)
+    fields = schema.fields_of(part.result)
+    remarks = fields.pop("remarks")
+    return {
+        "result": {name: encode(value) for name, value in fields.items()},
+        "remarks": {"limits": remarks.limits, "note": remarks.note},
+        "outline": template.outline,
+        "statics": template.statics,
+        "plan": schema.stored_plan(part.plan),
+        "spacing": encode(part.spacing),
+        "limits": encode(part.limits),
+        "rows": encode(part.rows),
+    }
+
+
+def _decoded(decode: Decoder, part: dict[str, Any], templates: list[Template]) -> StoredPart:
+    decode.template = fitting(templates, part["outline"], part["statics"]) if templates else None
+    remarks = Remarks(limits=part["remarks"]["limits"], note=part["remarks"]["note"])
+    result = schema.record_from("Result", {k: decode(v) for k, v in part["result"].items()} | {"remarks": remarks})
+    plan, spacing = schema.plan_from(part["plan"]), decode(part["spacing"])
+    return StoredPart(result, plan, spacing, decode(part["limits"]), decode(part["rows"]))

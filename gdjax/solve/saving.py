@@ -48,14 +48,8 @@ def load_table(path: FilePath, like: Any) -> tuple[Any, ...]:
     call = Call(**{name: stored.call.get(name) for name in Call._fields})
     facts = {name: getattr(stored, name) for name in ("digests", "sizes", "provenance", "missing")}
     recipe = LoadedRecipe(call, [], stored.provenance["x64"], facts)
-    return (
-        Coordinates(**stored.coords, runs=len(stored.index)),
-        stored.seconds,
-        stored.signs,
-        parts,
-        stored.index,
-        recipe,
-    )
+    coords = Coordinates(**stored.coords, runs=len(stored.index))
+    return coords, stored.seconds, stored.signs, parts, stored.index, recipe
 
 
 def _stored(part: Part, rows: np.ndarray) -> StoredPart:

@@ -67,9 +67,7 @@ class Store:
             self._identify(fleets)
         write = found and found.get("write", "format 1")
         if len(set(self._team.gathered(str(write).encode()))) > 1:
-            raise ValueError(
-                f"The processes see different things in {self._folder.path}. It must be on shared storage."
-            )
+            raise ValueError(f"The processes see different files in {self._folder.path}. Use shared storage.")
         if found is None:
             return 0
         for fleet, group in zip(fleets, found["groups"], strict=True):
@@ -86,7 +84,7 @@ class Store:
             return
         with self._team.failing_together():
             for fleet, group in zip(fleets, self._found["groups"]):
-                self._restore(fleet, group)
+                self._restore(fleet, group, self._found["format"])
             for fleet in fleets if self._doubted else ():
                 if part := next(verify.differences(fleet), None):
                     raise self._refusal([part])
@@ -158,25 +156,20 @@ class Store:
             raise self._refusal(refused)
         self._doubted = bool(different) or found["format"] == 1
 
-    def _restore(self, fleet: Fleet, group: dict[str, Any]) -> None:
-        assert self._found is not None
-        old = self._found["format"] == 1
-        if old:  # what format 1 lacks starts afresh
+    def _restore(self, fleet: Fleet, group: dict[str, Any], format: int) -> None:
+        if format == 1:  # what it lacks starts afresh
             for slab in fleet.slabs(np.arange(fleet.job.runs)):
                 fleet.state.put(slab, Voyage(fleet, slab, -1).board(fleet.site.lanes[0]).run)
-        arrays, saved = groups.arrays_of(fleet), group["arrays"]
+        arrays = groups.arrays_of(fleet)
         try:
-            if old:
-                saved = format1.named_arrays(fleet.job, fleet.blueprint.run, fleet.records, saved)
-                arrays, saved = format1.in_common(arrays, saved)
+            if format == 1:
+                saved = format1.named_arrays(fleet.job, fleet.blueprint.run, fleet.records, group["arrays"])
+                groups.fill(fleet.job, *format1.in_common(arrays, saved), format1.row_dims(fleet.job))
             elif self._upgraded:
-                arrays, saved = (
-                    {k: a for k, a in both.items() if not k.startswith("outcome")} for both in (arrays, saved)
-                )
-            groups.fill(
-                arrays, saved, groups.stored_rows(fleet.job, format1.row_dims(fleet.job) if old else group["dims"])
-            )
-        except (ValueError, KeyError) as error:
+                groups.fill(fleet.job, *map(groups.without_outcome, (arrays, group["arrays"])), group["dims"])
+            else:
+                groups.fill(fleet.job, arrays, group["arrays"], group["dims"])
+        except ValueError as error:
             raise self._refusal([f"state ({error})"]) from error
 
     def _check_budget(self, fleet: Fleet, group: dict[str, Any]) -> None:

@@ -23,8 +23,8 @@ from gdjax.pytree import Column, PyTree, Record, is_key
 from gdjax.run.packing import Packed
 from gdjax.storage import schema
 from gdjax.storage.digests import ADDRESS, raw_bytes, streamed_rows
+from gdjax.storage.groups import Arrays
 
-Arrays = dict[str, np.ndarray]
 MARKS = ("clock", "status", "pruned", "concluded", "rung_cost")
 SPACING = ("stride", "density")
 OPTIONAL = ("run.value", "run.step_size", "run.idle")  # a later release may have no use for these

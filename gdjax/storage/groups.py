@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from gdjax.engine.job import Job
 from gdjax.run.packing import unpacked
 from gdjax.storage.schema import named_leaves
 
+Arrays = dict[str, np.ndarray]
 
-def arrays_of(fleet: Fleet) -> dict[str, np.ndarray]:
+
+def arrays_of(fleet: Fleet) -> Arrays:
     """All that changes as the runs advance, with one entry a run. Writing to the arrays changes the runs."""
     trees = {
         "clock": fleet.clock,
@@ -29,14 +31,17 @@ def arrays_of(fleet: Fleet) -> dict[str, np.ndarray]:
     return {name: array for name, array in leaves if array.size}
 
 
-def stored_rows(job: Job, dims: Sequence[str]) -> np.ndarray:
-    """Each run's row in arrays whose runs are ordered along `dims`."""
+def without_outcome(arrays: Arrays) -> Arrays:
+    return {name: array for name, array in arrays.items() if not name.startswith("outcome")}
+
+
+def fill(job: Job, arrays: Arrays, saved: Arrays, dims: Sequence[str]) -> None:
+    """Copies `saved`, whose runs are ordered along `dims`, into `arrays`.
+
+    Names, shapes and dtypes must agree, except that another budget has another number of history slots.
+    """
     rows = np.arange(job.runs).reshape([len(job.choices[dim]) for dim in dims])
-    return rows.transpose([dims.index(dim) for dim in job.places]).ravel()
-
-
-def fill(arrays: Mapping[str, np.ndarray], saved: Mapping[str, np.ndarray], rows: np.ndarray) -> None:
-    """Copies `saved` into `arrays`. Names, shapes and dtypes must agree, but another budget has other history slots."""
+    rows = rows.transpose([dims.index(dim) for dim in job.places]).ravel()
     if strays := sorted(arrays.keys() ^ saved.keys()):
         raise ValueError(f"it {'has' if strays[0] in saved else 'lacks'} {strays[0]}")
     for name, array in arrays.items():

@@ -28,7 +28,8 @@ def contents(folder):
 
 
 def latest(folder):
-    return max((int(path.name) for path in folder.glob("*") if path.name.isdigit()), default=0)
+    """Changes with each write."""
+    return (folder / "runs.zip").stat().st_mtime_ns if (folder / "runs.zip").exists() else 0
 
 
 def test_a_larger_budget_continues_to_the_bits_of_an_unbroken_call(tmp_path):
@@ -36,7 +37,7 @@ def test_a_larger_budget_continues_to_the_bits_of_an_unbroken_call(tmp_path):
     long_sweep.sweep(130, checkpoint=tmp_path, **options)
     resumed, unbroken = long_sweep.sweep(300, checkpoint=tmp_path, **options), long_sweep.sweep(300, **options)
     assert_same_bits(long_sweep.columns(resumed), long_sweep.columns(unbroken))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["2", "gdjax-checkpoint.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["gdjax-checkpoint.json", "gdjax.lock", "runs.zip"]
     before = contents(tmp_path)
     assert_same_bits(long_sweep.sweep(300, checkpoint=tmp_path, **options).params, unbroken.params)
     with pytest.raises(ValueError, match="past this call's budget"):
@@ -91,8 +92,8 @@ def test_foreign_damaged_and_newer_folders(tmp_path):
     label.write_text(json.dumps(json.loads(label.read_text()) | {"format": 99}))
     with pytest.raises(ValueError, match="Upgrade gdjax"):
         solve(tmp_path / "newer")
-    for path in contents(tmp_path / "run" / "1" / "runs"):
-        path.write_bytes(path.read_bytes()[:10])
+    archive = tmp_path / "run" / "runs.zip"
+    archive.write_bytes(archive.read_bytes()[:-10])
     with pytest.raises(ValueError, match="damaged"):
         solve(tmp_path / "run")
 
@@ -121,7 +122,7 @@ def test_a_killed_sweep_resumes_to_the_bits_of_an_unbroken_one(tmp_path):
         done, process = latest(folder), python(Path(long_sweep.__file__), output, folder)
         while latest(folder) == done and process.poll() is None:
             time.sleep(0.002)
-        while kill % 2 and not any(folder.glob("*tmp*")) and process.poll() is None:  # until a write is under way
+        while kill % 2 and not any(folder.glob("*.draft")) and process.poll() is None:  # until a write is under way
             time.sleep(0.001)
         time.sleep(rng.uniform(0, 0.01))
         process.kill()

@@ -17,23 +17,26 @@ def start_two(tmp_path):
     return [python(long_sweep.__file__, *each, JAX_PLATFORMS="cpu") for each in arguments]
 
 
+def await_writes(count, folder, process):
+    for _ in range(count):
+        before = latest(folder)
+        while latest(folder) == before:
+            assert process.poll() is None, process.stdout.read()
+            time.sleep(0.002)
+
+
 def test_two_processes_give_the_one_process_table_and_survive_a_death(tmp_path):
     first, second = start_two(tmp_path)
     try:
-        while latest(tmp_path / "runs") < 3:
-            assert first.poll() is None, first.stdout.read()
-            time.sleep(0.01)
+        await_writes(3, tmp_path / "runs", first)
         second.kill()
         first.communicate(timeout=120)
     finally:
         first.kill(), second.kill()
     assert first.returncode != 0 and not (tmp_path / "0.npz").exists()
 
-    reached = latest(tmp_path / "runs")
     alone = python(long_sweep.__file__, tmp_path / "alone.npz", tmp_path / "runs")
-    while latest(tmp_path / "runs") < reached + 2:
-        assert alone.poll() is None, alone.stdout.read()
-        time.sleep(0.01)
+    await_writes(2, tmp_path / "runs", alone)
     alone.kill(), alone.wait()
 
     for process in start_two(tmp_path):

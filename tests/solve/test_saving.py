@@ -190,16 +190,18 @@ def test_a_foreign_or_newer_file_is_refused(runs, tmp_path):
         with pytest.raises(IsADirectoryError, match="is a folder"):
             use(tmp_path)
     runs.save(tmp_path / "runs")
-    rewritten(tmp_path / "runs", lambda manifest: manifest.update(format=2))
-    with pytest.raises(ValueError, match="has format 2.*Upgrade gdjax"):
+    rewritten(tmp_path / "runs", lambda manifest: manifest.update(format=3))
+    with pytest.raises(ValueError, match="has format 3.*Upgrade gdjax"):
         gd.load(tmp_path / "runs")
 
 
 @pytest.mark.parametrize(("module", "name"), [("this", "Zen"), ("pathlib", "Path")])
 def test_a_file_cannot_have_a_module_imported_or_a_class_called(runs, path, capsys, module, name):
     runs.save(path)
-    rewritten(path, lambda manifest: manifest["parts"][0]["result"]["state"].update(module=module, name=name))
-    assert type(gd.load(path)[0].state) is dict and not capsys.readouterr().out
+    statics = {"is": "dict", "keys": [], "items": []}
+    node = {"is": "node", "module": module, "name": name, "like": None, "keys": [], "items": [], "statics": statics}
+    rewritten(path, lambda manifest: manifest["parts"][0]["result"].update(aux=node))
+    assert type(gd.load(path)[0].aux) is dict and not capsys.readouterr().out
 
 
 def test_a_file_from_the_first_release_still_opens():

@@ -26,6 +26,7 @@ class Coordinates(Mapping[str, np.ndarray]):
     runs: int
     numbered: frozenset[str]  # the axes whose labels only count their values: seeds, folds, starts
     restarts: frozenset[str]  # the axes that choose the start
+    rivals: frozenset[str] = frozenset()  # the axes along which val_loss is another function
 
     @classmethod
     def of(cls, cells: Sequence[Cell], jobs: Sequence[Job]) -> Coordinates:

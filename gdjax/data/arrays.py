@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import numbers
 from typing import Any
 
 import jax
 import numpy as np
 
+from gdjax.data.frames import as_frame, frame_values, index_of
 from gdjax.pytree import Column, PyTree, is_key, one_run
 
 MAX_ROWS = 2**31 - 1
@@ -16,12 +18,13 @@ WIDEN = "or enable 64-bit numbers with jax.config.update('jax_enable_x64', True)
 
 
 def as_arrays(data: PyTree, name: str) -> PyTree:
-    """`data` with pandas objects and lists of numbers as arrays, in the dtypes that JAX will compute in."""
+    """`data` with frames, series and lists of numbers as arrays, in the dtypes that JAX will compute in."""
 
     def convert(path: Any, leaf: Any) -> Any:
         clean = functools.partial(as_array, name=name + jax.tree_util.keystr(path))
         return leaf.converted(clean) if isinstance(leaf, Column) else clean(leaf)
 
+    check_indexes(data, name)
     return jax.tree.map_with_path(convert, data, is_leaf=lambda node: is_listed_array(node) or _is_sparse(node))
 
 
@@ -44,6 +47,26 @@ def count_rows(data: PyTree, name: str) -> int:
     if rows > MAX_ROWS:
         raise ValueError(f"{first} has {rows:,} rows, and the limit is {MAX_ROWS:,}.")
     return rows
+
+
+def check_indexes(data: PyTree, name: str, args: PyTree = None) -> None:
+    """Refuses pandas objects whose rows would be paired by position although their labels disagree.
+
+    What is in `args` need not be about the same rows, so it is refused only for the same labels in another order.
+    """
+    in_data = _indexes(data, name)
+    indexes = [*in_data.items(), *_indexes(args, "args").items()]
+    for (first_label, first), (label, index) in itertools.combinations(indexes, 2):
+        if len(index) == len(first) and not index.equals(first) and (label in in_data or index.isin(first).all()):
+            raise ValueError(
+                f"{first_label} and {label} have different pandas indexes, so their rows may not belong together. "
+                "Align them, as with y.loc[x.index], or pair the rows by position with .to_numpy()."
+            )
+
+
+def _indexes(tree: PyTree, name: str) -> dict[str, Any]:
+    indexes = ((path, index_of(leaf)) for path, leaf in jax.tree.leaves_with_path(tree, is_listed_array))
+    return {name + jax.tree_util.keystr(path): index for path, index in indexes if index is not None}
 
 
 def first_nonfinite(data: PyTree, name: str, first_row: int = 0) -> str | None:
@@ -71,24 +94,34 @@ def as_array(leaf: Any, name: str) -> Any:
         return leaf
     if _is_sparse(leaf):
         raise TypeError(f"{name} is sparse. Make it dense, or pass it in args as a BCOO and row numbers as the data.")
-    array = _from_pandas(leaf, name) if hasattr(leaf, "to_numpy") else _from_python(leaf, name)
+    array = to_numpy(leaf, name)
     if array.dtype.kind in "OUSMm":
-        raise TypeError(_not_numbers(name, array.dtype))
+        raise TypeError(
+            f"{name} holds text, dates or objects (dtype {array.dtype}), not numbers. Encode it as numbers, or leave "
+            "it out."
+        )
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     if dtype.itemsize < array.dtype.itemsize and array.size:
         check_narrowing(array, dtype, name)
     return array.astype(dtype, copy=False)
 
 
+def holds_numbers(leaf: Any) -> bool:
+    """Whether `leaf` is an array, a series or a frame of numbers."""
+    try:
+        return isinstance(leaf, jax.Array) or (hasattr(leaf, "shape") and to_numpy(leaf, "").dtype.kind not in "OUSMm")
+    except (TypeError, ValueError):
+        return False
+
+
 def _is_sparse(node: Any) -> bool:
     return hasattr(type(node), "todense")
 
 
-def _not_numbers(name: str, dtype: Any) -> str:
-    return f"{name} holds text, dates or objects (dtype {dtype}), not numbers. Encode it as numbers, or leave it out."
-
-
-def _from_python(leaf: Any, name: str) -> np.ndarray:
+def to_numpy(leaf: Any, name: str) -> np.ndarray:
+    """`leaf` in its own dtype, with NaN for what is missing."""
+    if (frame := as_frame(leaf)) is not None:
+        leaf = frame_values(frame, name)
     if np.ma.is_masked(leaf):
         return np.ma.filled(leaf.astype(float), np.nan)
     try:
@@ -96,18 +129,6 @@ def _from_python(leaf: Any, name: str) -> np.ndarray:
         return np.asarray(array.tolist()) if array.dtype == object else array
     except ValueError:
         raise ValueError(f"{name} has rows of different lengths.") from None
-
-
-def _from_pandas(table: Any, name: str) -> np.ndarray:
-    if not hasattr(table, "columns"):
-        if not isinstance(table.dtype, np.dtype) and getattr(table.dtype, "kind", "O") in "biuf" and table.hasnans:
-            return table.to_numpy(float, na_value=np.nan)
-        return _from_python(table.to_numpy(), name)
-    columns = [_from_pandas(table.iloc[:, i], name) for i in range(table.shape[1])]
-    for label, column in zip(table.columns, columns):
-        if column.dtype.kind not in "biufc":
-            raise TypeError(_not_numbers(f"Column {label!r} of {name}", table[label].dtypes))
-    return np.stack(columns, axis=1)
 
 
 def check_narrowing(array: np.ndarray, dtype: np.dtype, name: str) -> None:

@@ -4,10 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 
+import psutil
 from tqdm import tqdm
 
-UNCHECKED_BYTES = 2**28
+UNCHECKED_BYTES = 2**25
+OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By controller, which version 2 leaves blank: the mount, the files of the limit and the usage, and the prefix of the
+# totals in memory.stat. Neither psutil nor the standard library reads these.
+CGROUP_FILES = {
+    "": ("", "memory.max", "memory.current", ""),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 @contextlib.contextmanager
@@ -15,11 +24,8 @@ def room_for(runs: int, state_bytes: int, history_bytes: int) -> Iterator[None]:
     """Allocate within this. A process's own memory limit shows only when the allocation fails."""
     total = state_bytes + history_bytes
     try:
-        if total > UNCHECKED_BYTES:
-            import psutil
-
-            if total > psutil.virtual_memory().available:
-                raise MemoryError
+        if total > UNCHECKED_BYTES and total > free_memory():
+            raise MemoryError
         yield
     except MemoryError:
         size, state, history = (tqdm.format_sizeof(count, "B") for count in (total, state_bytes, history_bytes))
@@ -28,3 +34,35 @@ def room_for(runs: int, state_bytes: int, history_bytes: int) -> Iterator[None]:
             f"parameters and rule state, and {history} of history. Use fewer runs or a smaller model, or keep less "
             "history with a larger record_every or record_every=0."
         ) from None
+
+
+def total_memory() -> int:
+    """The bytes of the machine, or of the container if it has fewer."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_limits())])
+
+
+def free_memory() -> int:
+    """The bytes that this process can still take."""
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroup_limits())])
+
+
+def _cgroup_limits() -> Iterator[tuple[int, int]]:
+    """The limit and usage of this process's control group, and of each above it. File cache does not count as used."""
+    for line in _read(OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        for controller in CGROUP_FILES.keys() & controllers.split(","):
+            mount, limit_file, usage_file, prefix = CGROUP_FILES[controller]
+            own = PurePosixPath(path.lstrip("/"))
+            for folder in (CGROUPS / mount / group for group in (own, *own.parents)):
+                if (limit := _read(folder / limit_file)).isdigit():
+                    stats = dict(map(str.split, _read(folder / "memory.stat").splitlines()))
+                    cache = sum(int(stats.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+                    yield int(limit), int(_read(folder / usage_file) or 0) - cache
+
+
+def _read(path: Path) -> str:
+    """Nothing for a file that is not there: a container sees only some groups, and other systems have none."""
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from gdjax.data.arrays import check_indexes, holds_numbers, to_numpy
+from gdjax.data.frames import with_shape
 from gdjax.pytree import Deferred, PyTree, is_key
 
 
@@ -28,6 +30,7 @@ class Axis(Deferred):
         self.name, self.dim = name, dim or name
         self.entries: list[Any] | None = None  # the values one by one,
         self.stack: PyTree = None  # or all together, on the first axis of every leaf
+        values = with_shape(values)
         if isinstance(values, Mapping):
             self.entries, self.labels = list(values.values()), _as_labels(list(values))
         elif hasattr(values, "shape") and (array := _as_stack(name, values)) is not None:
@@ -44,6 +47,8 @@ class Axis(Deferred):
     @classmethod
     def stacked(cls, name: str, tree: PyTree, *, dim: str | None = None) -> Axis:
         """An axis that splits every array of `tree` on its first axis: many starts, or many data sets."""
+        tree = jax.tree.map(with_shape, tree)
+        check_indexes(tree, name)
         stack = jax.tree.map(lambda leaf: _as_stack(name, leaf) if hasattr(leaf, "shape") else leaf, tree)
         pairs = jax.tree.leaves_with_path(stack)
         lengths = {jax.tree_util.keystr(path): len(leaf) for path, leaf in pairs if hasattr(leaf, "shape")}
@@ -103,8 +108,9 @@ def _as_stack(name: str, values: Any) -> Any:
         raise TypeError(f"Axis {name!r} got traced values. A sweep runs eagerly; inside jit, vmap minimize instead.")
     if not values.shape:
         raise ValueError(f"Axis {name!r} got a single number, {values}, with no first axis to split.")
-    array = values if is_key(values) else np.asarray(values)
-    return None if not is_key(array) and array.dtype.kind in "OUS" else array
+    if is_key(values):
+        return values
+    return to_numpy(values, name) if holds_numbers(values) or np.asarray(values).dtype.kind in "Mm" else None
 
 
 def _is_label(value: Any) -> bool:

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gdjax.data.arrays import as_arrays
+from gdjax.data.arrays import as_arrays, check_indexes, is_listed_array, to_numpy
+from gdjax.data.frames import index_of
 from gdjax.data.source import Source
 from gdjax.pytree import Column, PyTree, is_key
 from gdjax.solve.axis import Axis
 from gdjax.solve.call import Call
 from gdjax.solve.functions import Dynamic
 from gdjax.solve.occurrences import Occurrence, Role, first_in, first_in_call, is_penalty, plain_leaves
-from gdjax.solve.sources import clean_data, with_sources
+from gdjax.solve.sources import clean_data, collected, with_sources
 
 MAX_RUNS, MAX_CELLS = 100_000_000, 10_000
 
@@ -102,13 +103,17 @@ def _classes(found: Occurrence, places: np.ndarray, dynamic: Dynamic) -> Iterato
         return
     classes: dict[Hashable, list[tuple[int, Any]]] = {}
     for place in places.tolist():
-        entry = axis.entry(place)
+        entry = collected(axis.entry(place)) if role in (Role.START, Role.DATA, Role.ARGS) else axis.entry(place)
         if first_in(entry, role):
             classes[place] = [(place, entry)]
             continue
         if isinstance(entry, Source):
             raise TypeError(f"Axis {axis.name!r} holds streamed data. Make one sweep for each source.")
-        entry = as_arrays(entry, f"{found.argument} (in axis {axis.name!r})") if role is Role.DATA else entry
+        if role is Role.DATA:
+            name = f"{found.argument} (in axis {axis.name!r})"
+            if any(index_of(leaf) is not None for leaf in jax.tree.leaves(entry, is_listed_array)):
+                check_indexes(getattr(found.put(entry), found.argument), name)
+            entry = as_arrays(entry, name)
         classes.setdefault(_signature(entry, role, dynamic), []).append((place, entry))
     for members in classes.values():
         chosen, entries = np.array([place for place, _ in members]), [entry for _, entry in members]
@@ -160,7 +165,7 @@ def _stacked(entries: list[PyTree], places: np.ndarray, axis: Axis, role: Role, 
     def column(vectorizes: bool, leaves: tuple[Any, ...]) -> Any:
         if not vectorizes or all(leaf is leaves[0] for leaf in leaves):
             return leaves[0]
-        values = jax.numpy.stack(leaves) if is_key(leaves[0]) else np.stack([np.asarray(leaf) for leaf in leaves])
+        values = jax.numpy.stack(leaves) if is_key(leaves[0]) else np.stack([to_numpy(leaf, axis.name) for leaf in leaves])
         return Column(values, axis.dim, index, leaves[0] if hasattr(leaves[0], "shape") else values[0].item())
 
     return treedef.unflatten(map(column, flags, zip(*map(jax.tree.leaves, entries))))

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from gdjax.data.arrays import as_arrays, count_rows, is_listed_array
+from gdjax.data.arrays import as_arrays, check_indexes, count_rows, is_listed_array
 from gdjax.data.batches import Batches
+from gdjax.data.frames import column_names, with_shape
 from gdjax.data.source import Source
 from gdjax.data.stream import Stream
+from gdjax.engine.memory import total_memory
 from gdjax.engine.site import Site
 from gdjax.pytree import PyTree, tree_bytes
 from gdjax.run.tracing import is_tracing
@@ -20,11 +23,14 @@ from gdjax.solve.settings import DEFAULT_STEPS
 
 MAPPED_BYTES = 2**28  # a smaller memmap is simply read
 COUNTED_BATCHES = 10_000  # or ten budgets, if that is more; a longer source is taken to be endless
+MAY_HOLD_FRAMES = ("start", "args", "eval_args", "data", "val_data")
 
 
 def with_sources(call: Call) -> Call:
     """The call with its data as an open `Source` if it is to be streamed, and its `val_data` in memory."""
+    call = call._replace(**{name: collected(getattr(call, name)) for name in MAY_HOLD_FRAMES})
     data, val_data = (_as_dict(given) for given in (call.data, call.val_data))
+    check_indexes(data, "data", call.args)
     data = _as_source(data, call)
     steps = call.steps if isinstance(call.steps, int) else DEFAULT_STEPS
     most = None if call.epochs is not None else max(COUNTED_BATCHES, 10 * steps)
@@ -54,15 +60,19 @@ def clean_data(call: Call) -> tuple[PyTree, PyTree, int | None]:
         val_data = jax.tree.structure(data, lambda node: node is not data).unflatten(val_data)
     if (found := jax.tree.structure(val_data)) != (wanted := jax.tree.structure(data)):
         raise ValueError(f"val_data must be arranged like data, {wanted}, but is {found}.")
-    tables = [
-        [list(t.columns) for t in jax.tree.leaves(given, is_listed_array) if hasattr(t, "columns")]
-        for given in (call.data, call.val_data)
-    ]
+    tables = [column_names(jax.tree.leaves(given, is_listed_array)) for given in (call.data, call.val_data)]
     if len(tables[0]) == len(tables[1]) and tables[0] != tables[1]:
         raise ValueError(
             f"val_data needs data's columns in the same order, {tables[0]!r:.200}, but has {tables[1]!r:.200}."
         )
     return data, val_data, rows
+
+
+def collected(tree: PyTree) -> PyTree:
+    """`tree` itself, unless it holds lazy frames or Arrow arrays."""
+    leaves, treedef = jax.tree.flatten(tree, is_listed_array)
+    shaped = [with_shape(leaf) for leaf in leaves]
+    return tree if all(map(operator.is_, leaves, shaped)) else treedef.unflatten(shaped)
 
 
 def _as_dict(data: Any) -> Any:
@@ -88,9 +98,7 @@ def _as_source(data: PyTree, call: Call) -> PyTree:
 
 
 def _room() -> int:
-    import psutil
-
-    return Site(local_devices()).hardware.memory or int(psutil.virtual_memory().total)
+    return Site(local_devices()).hardware.memory or total_memory()
 
 
 def _yields_batches(data: Any) -> bool:

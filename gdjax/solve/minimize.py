@@ -9,6 +9,8 @@ from typing import Any
 from jax import Array
 
 from gdjax.engine.checkpoint import Checkpoint
+from gdjax.engine.job import Job
+from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree
 from gdjax.rules.base import Rule, State
 from gdjax.run.result import Result
@@ -18,7 +20,7 @@ from gdjax.solve.call import Call, Execution
 from gdjax.solve.execute import execute
 from gdjax.solve.functions import most_dynamic
 from gdjax.solve.occurrences import first_in_call
-from gdjax.solve.placement import solo_fleet
+from gdjax.solve.placement import prepared_under, solo_fleet, solved_whole
 from gdjax.solve.prepare import prepare
 from gdjax.solve.settings import one_of
 from gdjax.solve.sources import with_sources
@@ -94,13 +96,18 @@ def minimize(
         devices: A device to run on, or several to split each batch across.
     """
     arguments = dict(locals())
-    execution, call = Execution.of(arguments), with_sources(Call.of(arguments))
-    one_of("diff", diff, (None, "unroll", "implicit"))
-    if found := first_in_call(call):
-        raise TypeError(f"minimize makes one run, but {found.argument} holds {found.axis!r}. Call sweep instead.")
-    job = most_dynamic(lambda dynamic: prepare(call, {}, dynamic))
-    if is_tracing():
-        return minimize_traced(job, execution, diff)
-    fleet, restore = solo_fleet(job, execution.devices)
-    executed = execute([fleet], execution)
-    return executed.deliver(restore(executed.results[0]))
+    with without_mesh() as mesh:
+        execution, call = Execution.of(arguments), with_sources(Call.of(arguments))
+        one_of("diff", diff, (None, "unroll", "implicit"))
+        if found := first_in_call(call):
+            raise TypeError(f"minimize makes one run, but {found.argument} holds {found.axis!r}. Call sweep instead.")
+        job = prepared_under(mesh, call, _job_of)
+        if is_tracing():
+            return solved_whole(job, lambda job: minimize_traced(job, execution, diff))
+        fleet, restore = solo_fleet(job, execution.devices, mesh)
+        executed = execute([fleet], execution)
+        return executed.deliver(restore(executed.results[0]))
+
+
+def _job_of(call: Call) -> Job:
+    return most_dynamic(lambda dynamic: prepare(call, {}, dynamic))

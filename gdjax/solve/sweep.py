@@ -14,6 +14,7 @@ from jax import Array
 from gdjax.engine.checkpoint import Checkpoint
 from gdjax.engine.fleet import Fleet
 from gdjax.engine.job import Job
+from gdjax.engine.mesh import without_mesh
 from gdjax.engine.primitives import spread
 from gdjax.engine.site import Site
 from gdjax.engine.team import Team
@@ -25,12 +26,14 @@ from gdjax.solve.call import Call, Execution, local_devices
 from gdjax.solve.coordinates import Coordinates
 from gdjax.solve.execute import execute
 from gdjax.solve.grid import MAX_RUNS
+from gdjax.solve.placement import gathered
 from gdjax.solve.pruning import Contest, SuccessiveHalving
 from gdjax.solve.recipe import Recipe, jobs_of
 from gdjax.solve.replay import Layout
 from gdjax.solve.runs import Part, Runs
 
 
+@without_mesh()
 def sweep(
     loss: Callable[..., Any] | Axis,
     start: PyTree,
@@ -86,6 +89,7 @@ def sweep(
     if not isinstance(prune, SuccessiveHalving | None):
         raise TypeError(f"prune must be a gd.SuccessiveHalving(), but is {prune!r:.80}.")
     cells, jobs = jobs_of(call)
+    jobs = [gathered(job) for job in jobs]
     signs = dict(jobs[0].problem.form.signs)
     if any(dict(job.problem.form.signs) != signs for job in jobs):
         raise ValueError("Every run of a sweep must report the same metrics, so val_data and metrics cannot be absent.")

@@ -21,6 +21,7 @@ from gdjax.pytree import (
     as_number,
     field,
     is_key,
+    one_run,
     real_dtype,
     static,
     tree_add_scaled,
@@ -57,6 +58,9 @@ class OptaxRule(PlainRule):
     def traits(self) -> Traits:
         if isinstance(self.factory, Deferred) or not isinstance(self.options, Pinned):
             return Traits()
+        return self._probe()[0]
+
+    def _probe(self) -> tuple[Traits, bool]:
         sizes = {key: 0.5 if isinstance(v, Schedule | Deferred) else v for key, v in self.numbers.items()}
         treedef = jax.tree.structure(sizes, is_leaf=lambda node: isinstance(node, Deferred | Record))
         return _probed(self.factory, self.options, treedef)
@@ -98,6 +102,40 @@ class OptaxRule(PlainRule):
             f", {k}={v:g}" if isinstance(v, float) else f", {k}={v!r}" for k, v in (self.numbers | options).items()
         )
         return f"from_optax({_name(self.factory)}{''.join(shown)})"
+
+
+class OptaxRuleWithValue(OptaxRule):
+    """One that showed its need of the loss only on the real parameters."""
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(needs_value=True)
+
+
+def fitted_to(x: PyTree, rule: Rule) -> Rule:
+    """`rule`, told whether its optax optimizers need the loss. A partition or a mask works only on the real `x`."""
+
+    def is_optax(node: Any) -> bool:
+        return isinstance(node, OptaxRule)
+
+    def is_unknown(node: Any) -> bool:
+        return is_optax(node) and not node._probe()[1]
+
+    def step(rule: Rule, x: PyTree, value: Any) -> None:
+        rule.step(x, rule.start(x), x, Tick(jnp.zeros((), jnp.int32), value))
+
+    def marked(node: Any) -> Any:
+        return OptaxRuleWithValue(node.factory, node.numbers, node.options) if is_unknown(node) else node
+
+    if not any(map(is_unknown, jax.tree.leaves(rule, is_optax))) or not _failure(step, one_run(rule), x, None):
+        return rule
+    if error := _failure(step, one_run(rule), x, jax.ShapeDtypeStruct((), real_dtype(x))):
+        _refuse_own_evaluations(error, "optax")
+        raise error
+    rule = jax.tree.map(marked, rule, is_leaf=is_optax)
+    if not rule.traits.needs_value:
+        raise ValueError("Grouped cannot hold an optax optimizer that needs the loss. Use optax.partition for it all.")
+    return rule
 
 
 def from_optax(factory: Any, /, **arguments: Any) -> Rule:
@@ -228,8 +266,8 @@ def _build(factory: Any, options: Pinned, numbers: dict[str, Any]) -> optax.Grad
 
 
 @functools.lru_cache(maxsize=64)
-def _probed(factory: Any, options: Pinned, numbers: Any) -> Traits:
-    """What an optimizer needs, which optax does not declare, found by tracing a step on a small matrix."""
+def _probed(factory: Any, options: Pinned, numbers: Any) -> tuple[Traits, bool]:
+    """What an optimizer needs, which optax does not declare, from a step on a small matrix; and whether that worked."""
     x, scalar = jax.ShapeDtypeStruct((2, 2), np.float32), jax.ShapeDtypeStruct((), np.float32)
     states: list[Any] = []
 
@@ -240,12 +278,7 @@ def _probed(factory: Any, options: Pinned, numbers: Any) -> Traits:
         optimizer.update(x, states[-1], x, **extras)
 
     def failure(**extras: Any) -> Exception | None:
-        try:
-            with lenient():
-                jax.eval_shape(step, numbers.unflatten([scalar] * numbers.num_leaves), x, **extras)
-        except Exception as error:
-            return error
-        return None
+        return _failure(step, numbers.unflatten([scalar] * numbers.num_leaves), x, **extras)
 
     error = failure(value=scalar)
     if isinstance(error, jax.errors.ConcretizationTypeError):
@@ -255,16 +288,29 @@ def _probed(factory: Any, options: Pinned, numbers: Any) -> Traits:
         ) from error
     if error and not states:  # the factory itself refused its arguments
         raise error
-    if needed := re.search(r"value_fn|grad_fn|obj_fn", str(error)):
-        raise ValueError(
-            f"This optimizer ({_name(factory)}) evaluates the loss itself, through {needed[0]}, but a rule is given "
-            "one gradient a step. Use gd.LBFGS() or gd.Armijo() for a line search."
-        )
+    _refuse_own_evaluations(error, _name(factory))
     if isinstance(states[-1], optax.LookaheadState):
         raise ValueError("optax.lookahead needs two copies of the parameters, but a run has one. Use gd.Averaged.")
     # Any other failure may be the made-up parameters' fault, and will show with the real ones if it is not.
     looks_ahead = _schedule_free(states[-1], x) is not None
-    return Traits(needs_value=error is None and failure() is not None, looks_ahead=looks_ahead)
+    return Traits(needs_value=error is None and failure() is not None, looks_ahead=looks_ahead), error is None
+
+
+def _failure(function: Callable[..., Any], *args: Any, **keywords: Any) -> Exception | None:
+    try:
+        with lenient():
+            jax.eval_shape(function, *args, **keywords)
+    except Exception as error:
+        return error
+    return None
+
+
+def _refuse_own_evaluations(error: Exception | None, name: str) -> None:
+    if needed := re.search(r"value_fn|grad_fn|obj_fn", str(error)):
+        raise ValueError(
+            f"This optimizer ({name}) evaluates the loss itself, through {needed[0]}, but a rule is given one "
+            "gradient a step. Use gd.LBFGS() or gd.Armijo() for a line search."
+        )
 
 
 def _typed_like(new: PyTree, old: PyTree) -> PyTree:

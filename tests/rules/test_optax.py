@@ -265,3 +265,49 @@ def test_to_optax_drives_a_linen_train_state_that_can_be_saved():
     with lenient():
         theirs = step(step(fresh(optax.adam(0.1))))
     chex.assert_trees_all_close(ours.params, theirs.params, atol=1e-5)
+
+
+HALVES = {"a": "a", "b": "b"}
+NEEDING_THE_LOSS = {
+    "partition": optax.partition({"a": optax.polyak_sgd(), "b": optax.sgd(0.1)}, HALVES),
+    "masks": optax.chain(
+        optax.masked(optax.polyak_sgd(), {"a": True, "b": False}), optax.masked(optax.sgd(0.1), {"a": False, "b": True})
+    ),
+    "plateau": optax.chain(
+        optax.adamw(0.1, mask={"a": True, "b": False}), optax.contrib.reduce_on_plateau(rtol=0.5, patience=1)
+    ),
+    "guarded": optax.apply_if_finite(optax.partition({"a": optax.polyak_sgd(), "b": optax.sgd(0.1)}, HALVES), 3),
+    "ours": optax.partition({"a": gd.to_optax(gd.Polyak(0.0)), "b": optax.sgd(0.1)}, HALVES),
+}
+
+
+def bowl(p):
+    return p["a"] ** 2 + p["b"] ** 2
+
+
+@pytest.mark.parametrize("name", NEEDING_THE_LOSS)
+@pytest.mark.usefixtures("lenient")
+def test_a_part_that_needs_the_loss_is_given_it(name):
+    optimizer, start = NEEDING_THE_LOSS[name], {"a": jnp.float32(2), "b": jnp.float32(1)}
+    params, state = start, optimizer.init(start)
+    for _ in range(4):
+        updates, state = optimizer.update(jax.grad(bowl)(params), state, params, value=bowl(params))
+        params = optax.apply_updates(params, updates)
+    rule = gd.Frozen(optimizer, {}) if name == "masks" else optimizer
+    chex.assert_trees_all_close(gd.minimize(bowl, start, rule, steps=4).params, params, rtol=1e-4)
+
+
+def test_a_partition_made_by_a_factory_is_swept():
+    def halves(lr):
+        return optax.partition({"a": optax.polyak_sgd(), "b": optax.sgd(lr)}, HALVES)
+
+    runs = gd.sweep(bowl, {"a": 2.0, "b": 1.0}, gd.from_optax(halves, lr=gd.Axis("lr", [0.1, 0.2])), steps=1)
+    np.testing.assert_allclose([runs.params["a"], runs.params["b"]], [[0.75, 0.75], [0.8, 0.6]], rtol=1e-5)
+
+
+def test_what_a_partition_hides_is_still_refused():
+    start = {"a": 2.0, "b": 1.0}
+    with pytest.raises(ValueError, match="evaluates the loss itself"):
+        gd.minimize(bowl, start, optax.partition({"a": optax.lbfgs(), "b": optax.sgd(0.1)}, HALVES))
+    with pytest.raises(ValueError, match="Grouped cannot hold"):
+        gd.minimize(bowl, start, gd.Grouped({0: NEEDING_THE_LOSS["partition"]}, {"a": 0, "b": 0}))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,6 +70,8 @@ def random_axes(
 ) -> dict[str, Axis]:
     """An axis for each name in `ranges`. They move together, so a sweep over them has `trials` settings.
 
+    No setting is drawn again while another has not been drawn as often.
+
     >>> random_axes(jax.random.key(0), 32, {"lr": LogUniform(1e-4, 1), "batch_size": [16, 64]})
     {'lr': Axis('lr', 32 values), 'batch_size': Axis('batch_size', 32 values)}
 
@@ -80,7 +83,11 @@ def random_axes(
     if not isinstance(ranges, Mapping) or not ranges:
         raise TypeError(f"ranges must be a dict such as {{'lr': gd.LogUniform(1e-4, 1)}}, but is {ranges!r:.80}.")
     shares = _unit_points(key, "trials", trials, len(ranges), method)
-    return {name: _drawn(name, choices, share, dim) for (name, choices), share in zip(ranges.items(), shares.T)}
+    ranges = {name: _as_range(name, choices) for name, choices in ranges.items()}
+    draws = [_draws(choices, share) for choices, share in zip(ranges.values(), shares.T)]
+    if all(isinstance(choices, Axis) or choices.whole for choices in ranges.values()):
+        draws = _distinct(draws, [_possible_draws(choices) for choices in ranges.values()])
+    return {name: _as_axis(name, choices, drawn, dim) for (name, choices), drawn in zip(ranges.items(), draws)}
 
 
 def starts_in_box(
@@ -134,13 +141,47 @@ def _bound(name: str, value: Any, logarithmic: bool) -> float:
     return float(as_number(name, value, lambda v: (v > least) & (v < np.inf), wanted))
 
 
-def _drawn(name: str, choices: Any, shares: np.ndarray, dim: str) -> Axis:
-    if isinstance(choices, Uniform):
-        return Axis(name, choices.at(shares), dim=dim)
+def _as_range(name: str, choices: Any) -> Uniform | Axis:
     if isinstance(choices, tuple):
         raise TypeError(f"ranges[{name!r}] is a tuple. For a range use gd.Uniform{choices!r:.60}, for choices a list.")
-    every = Axis(name, choices)
-    picks = (shares * len(every)).astype(int).clip(max=len(every) - 1)
+    return choices if isinstance(choices, Uniform) else Axis(name, choices)
+
+
+def _draws(choices: Uniform | Axis, shares: np.ndarray) -> np.ndarray:
+    """Values of a range, or places in a list."""
+    if isinstance(choices, Uniform):
+        return choices.at(shares)
+    return (shares * len(choices)).astype(int).clip(max=len(choices) - 1)
+
+
+def _possible_draws(choices: Uniform | Axis) -> range:
+    return range(int(choices.low), int(choices.high) + 1) if isinstance(choices, Uniform) else range(len(choices))
+
+
+def _distinct(draws: list[np.ndarray], possible: list[range]) -> list[np.ndarray]:
+    """The draws, with each repeated combination replaced by the next unused one. Later trials change no earlier one."""
+    total = math.prod(map(len, possible))
+    strides = [math.prod(map(len, possible[place + 1 :])) for place in range(len(possible))]
+    # Python's integers, since the number of combinations can pass 2**64.
+    codes = sum((drawn.astype(object) - each.start) * stride for drawn, each, stride in zip(draws, possible, strides))
+    following: dict[int, int] = {}  # for each used combination, a later one with none unused between them
+    chosen = []
+    for code in codes:
+        if len(following) == total:
+            following.clear()
+        passed = []
+        while code in following:
+            passed.append(code)
+            code = following[code]
+        following.update(dict.fromkeys([*passed, code], (code + 1) % total))
+        chosen.append(code)
+    codes = np.array(chosen, object)
+    return [(codes // stride % len(each) + each.start).astype(int) for each, stride in zip(possible, strides)]
+
+
+def _as_axis(name: str, every: Uniform | Axis, picks: np.ndarray, dim: str) -> Axis:
+    if isinstance(every, Uniform):
+        return Axis(name, picks, dim=dim)
     axis = Axis(name, [every.entry(pick) for pick in picks], dim=dim)
     axis.labels = every.labels[picks]
     return axis

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -82,3 +84,17 @@ def test_starts_on_a_log_scale():
         gd.starts_in_box(KEY, 4, 0, 1, log=True)
     with pytest.raises(TypeError, match="log=True"):
         gd.starts_in_box(KEY, 4, gd.LogUniform(1, 10), 10)
+
+
+@pytest.mark.parametrize("method", ["sobol", "halton", "latin", "random"])
+@pytest.mark.parametrize("trials", [17, 24, 60])
+def test_no_combination_is_repeated_while_another_remains(method, trials):
+    ranges = {"a": ["p", "q"], "b": gd.Uniform(-1, 1, whole=True), "c": gd.LogUniform(1, 4, whole=True)}
+
+    def drawn(trials):
+        axes = gd.random_axes(jax.random.key(1), trials, ranges, method=method)
+        return list(zip(*(axis.labels.tolist() for axis in axes.values())))
+
+    counts = [drawn(trials).count(each) for each in itertools.product("pq", (-1, 0, 1), (1, 2, 3, 4))]
+    assert sum(counts) == trials and max(counts) - min(counts) <= 1
+    assert method == "latin" or drawn(trials)[:10] == drawn(10)

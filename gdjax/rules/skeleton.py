@@ -15,6 +15,7 @@ from jax import Array
 from gdjax.pytree import Column, PyTree, is_key
 
 ARRAYS = (jax.Array, np.ndarray, np.generic)
+UNTRAINED = ("buffer", "statistic")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +104,14 @@ class Skeleton:
         """The machine epsilon of the coarsest leaf that trains."""
         return max(float(jnp.finfo(role.dtype).eps) for role in self.roles if isinstance(role, Trains))
 
+    def running_statistics(self) -> list[str]:
+        """The paths of the leaves in linen's `batch_stats`, NNX's `BatchStat`, Equinox's `State`."""
+        if not any(isinstance(role, Rides) for role in self.roles):
+            return []
+        tree = self._tree(self.roles)
+        pairs = zip(jax.tree.leaves_with_path(tree), _places(tree))
+        return [jax.tree_util.keystr(path) for (path, _), place in pairs if place == "statistic"]
+
     def _tree(self, leaves: Any) -> PyTree:
         return self.treedef.unflatten(list(leaves))
 
@@ -124,19 +133,26 @@ def _is_model(node: Any) -> bool:
     return not (isinstance(node, tuple) or type(node) in (list, dict, OrderedDict, defaultdict))
 
 
-def _places(params: PyTree) -> list[str]:
-    """Where each leaf sits: in "plain" containers only, in a "model", or in an NNX "buffer" that is no Param."""
-    nnx = sys.modules.get("flax.nnx")
-    variable = nnx.Variable if nnx else ()
+def _places(node: PyTree, place: str = "plain") -> list[str]:
+    """Where each leaf sits: in "plain" containers only, in a "model", in a "statistic", or in another NNX "buffer"."""
     places = []
-    for piece in jax.tree.leaves(params, is_leaf=_is_model):
-        for part in jax.tree.leaves(piece, is_leaf=lambda node: isinstance(node, variable)):
-            count = len(leaves := jax.tree.leaves(part))
-            if nnx and isinstance(part, variable) and not isinstance(part, nnx.Param):
-                places += ["buffer"] * count
-            else:
-                places += ["plain" if count and leaves[0] is piece else "model"] * count
+    for path, child in jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node):
+        if not path:
+            return [place]
+        name = getattr(path[0], "key", getattr(path[0], "name", None))
+        places += _places(child, "statistic" if name == "batch_stats" else _within(node, place))
     return places
+
+
+def _within(node: Any, place: str) -> str:
+    nnx, equinox = sys.modules.get("flax.nnx"), sys.modules.get("equinox.nn")
+    if place in UNTRAINED:
+        return place
+    if (nnx and isinstance(node, nnx.BatchStat)) or (equinox and isinstance(node, equinox.State)):
+        return "statistic"
+    if nnx and isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param):
+        return "buffer"
+    return "model" if _is_model(node) else place
 
 
 def _is_array(leaf: Any) -> bool:
@@ -149,7 +165,7 @@ def _dtype(leaf: Any) -> Any:
 
 def _trains(leaf: Any, place: str) -> bool:
     if _is_array(leaf):
-        return place != "buffer" and jnp.issubdtype(_dtype(leaf), jnp.inexact)
+        return place not in UNTRAINED and jnp.issubdtype(_dtype(leaf), jnp.inexact)
     return place == "plain" and isinstance(leaf, int | float | complex) and not isinstance(leaf, bool)
 
 

@@ -27,6 +27,7 @@ class Cell(NamedTuple):
     choices: dict[str, np.ndarray]  # the places along each dimension; there is a run for every combination
     axes: dict[str, Axis]
     objective: frozenset[str]  # the axes along which the reported loss is another function
+    arguments: frozenset[tuple[str, str]] = frozenset()  # each axis's name, with each argument that it stands in
 
 
 def cells_of(call: Call, dynamic: Dynamic) -> list[Cell]:
@@ -62,9 +63,10 @@ def _expanded(cell: Cell, dynamic: Dynamic) -> Iterator[Cell]:
     axis = found.axis
     _check_fits(axis, cell)
     objective = cell.objective | ({axis.name} if _changes_objective(found, cell.call) else set())
+    arguments = cell.arguments | {(axis.name, found.argument)}
     for places, value in _classes(found, cell.choices.get(axis.dim, np.arange(len(axis))), dynamic):
         choices, axes = cell.choices | {axis.dim: places}, cell.axes | {axis.name: axis}
-        yield from _expanded(Cell(found.put(value), choices, axes, objective), dynamic)
+        yield from _expanded(Cell(found.put(value), choices, axes, objective, arguments), dynamic)
 
 
 def _check_fits(axis: Axis, cell: Cell) -> None:
@@ -165,7 +167,9 @@ def _stacked(entries: list[PyTree], places: np.ndarray, axis: Axis, role: Role, 
     def column(vectorizes: bool, leaves: tuple[Any, ...]) -> Any:
         if not vectorizes or all(leaf is leaves[0] for leaf in leaves):
             return leaves[0]
-        values = jax.numpy.stack(leaves) if is_key(leaves[0]) else np.stack([to_numpy(leaf, axis.name) for leaf in leaves])
+        values = (
+            jax.numpy.stack(leaves) if is_key(leaves[0]) else np.stack([to_numpy(leaf, axis.name) for leaf in leaves])
+        )
         return Column(values, axis.dim, index, leaves[0] if hasattr(leaves[0], "shape") else values[0].item())
 
     return treedef.unflatten(map(column, flags, zip(*map(jax.tree.leaves, entries))))

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax import Array
 
-from gdjax.engine.checkpoint import Checkpoint
+from gdjax.api.checks import check_call, check_flags, check_traced, warn_of_ended_schedules, warn_of_unused_seed
 from gdjax.engine.job import Job
 from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree
@@ -25,6 +25,7 @@ from gdjax.solve.prepare import prepare
 from gdjax.solve.settings import one_of
 from gdjax.solve.sources import with_sources
 from gdjax.solve.traced import minimize_traced
+from gdjax.storage.checkpoint import Checkpoint
 
 
 def minimize(
@@ -71,7 +72,7 @@ def minimize(
         data: A pytree of arrays that share a first axis, or a source of batches that can be iterated again.
         val_data: Held-out data arranged like `data`, for `val_loss` and the metrics.
         batch_size: Rows in each step. None uses all of them.
-        sampling: "shuffle" (every row once an epoch), "replacement" or "ordered".
+        sampling: "shuffle" (every row once an epoch), "replacement" or "ordered": how batches are drawn.
         chunk_size: Adds up a batch's gradient over chunks of at most this many rows, to bound memory.
         reduction: "mean" or "sum": how the loss combines its rows.
         steps: The budget in updates. The default is 10,000.
@@ -96,16 +97,24 @@ def minimize(
         devices: A device to run on, or several to split each batch across.
     """
     arguments = dict(locals())
+    check_flags(arguments)
     with without_mesh() as mesh:
         execution, call = Execution.of(arguments), with_sources(Call.of(arguments))
         one_of("diff", diff, (None, "unroll", "implicit"))
         if found := first_in_call(call):
             raise TypeError(f"minimize makes one run, but {found.argument} holds {found.axis!r}. Call sweep instead.")
         job = prepared_under(mesh, call, _job_of)
+        check_call([call], [job])
+        warn_of_unused_seed(call, [job])
+        if is_tracing() or not job.problem.stop:  # else a criterion may end the run before its schedule ends
+            warn_of_ended_schedules([job])
         if is_tracing():
+            check_traced(execution)
             return solved_whole(job, lambda job: minimize_traced(job, execution, diff))
         fleet, restore = solo_fleet(job, execution.devices, mesh)
         executed = execute([fleet], execution)
+        if job.problem.stop:
+            warn_of_ended_schedules([job], executed.results)
         return executed.deliver(restore(executed.results[0]))
 
 

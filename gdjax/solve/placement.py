@@ -82,7 +82,9 @@ def _within_mesh(mesh: Mesh, function: Any) -> Any:
 def solved_whole(job: Job, solve: Callable[[Job], Result]) -> Result:
     """`solve(job)` under a trace. A line search keeps flat vectors, which explicit axes cannot split."""
     whole = replicated(job.origin) if job.problem.rule.traits.searches else job.origin
-    return solve(job) if whole is job.origin else _sharded_like_start(solve(dataclasses.replace(job, origin=whole)), job)
+    return (
+        solve(job) if whole is job.origin else _sharded_like_start(solve(dataclasses.replace(job, origin=whole)), job)
+    )
 
 
 def gathered(job: Job) -> Job:

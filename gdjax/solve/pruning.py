@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
+import jax
 import numpy as np
 
 from gdjax.engine.fleet import Fleet
+from gdjax.engine.job import Job
 from gdjax.engine.scheduler import Rung
 from gdjax.pytree import as_count, as_number
+from gdjax.rules.base import Rule
+from gdjax.rules.selection import is_deferred
 from gdjax.solve.coordinates import Coordinates
+from gdjax.solve.grid import Cell
 from gdjax.solve.ranking import Standings, comparable_metric, costs_of, standings
 from gdjax.solve.spending import Spending, rung_step
 from gdjax.solve.surrogate import hoped_for, quantiles, steepest_course
@@ -30,7 +35,7 @@ class SuccessiveHalving:
 
     Each of these three rounds finishes as many settings as `share` of all the steps allows, and `at_least` so many.
     Further rounds replace those that fail, within the same limits. A setting is judged by the mean of `metric` over
-    the axes `over`; if there are no other axes, each run is judged alone.
+    the axes `over`; if there are no other axes, each run is judged alone. Every rule finishes at least one setting.
     """
 
     metric: str | None = None
@@ -49,7 +54,9 @@ class SuccessiveHalving:
 class Contest:
     """One sweep's pruning. All that it learns is kept in the fleets, so a checkpoint holds it."""
 
-    def __init__(self, policy: SuccessiveHalving, coords: Coordinates, signs: Mapping[str, int]) -> None:
+    def __init__(
+        self, policy: SuccessiveHalving, coords: Coordinates, signs: Mapping[str, int], families: np.ndarray
+    ) -> None:
         over = coords.named(policy.over)
         over = over if len(over) < len(coords) else []
         self.policy, self._metric = policy, comparable_metric(policy.metric, signs, coords, over)
@@ -57,7 +64,7 @@ class Contest:
         _, firsts, self._setting = np.unique(coords.groups(judged), return_index=True, return_inverse=True)
         telling = [name for name in coords.varying() if name in judged and name not in coords.numbered]
         self._places = [quantiles(coords.levels(name)[1][firsts]) for name in telling]
-        self._settings = len(firsts)
+        self._settings, self._family = len(firsts), families[firsts]
         self._round_cost = RECALLS + 1.5 - (RECALLS + 2) * policy.first  # in budgets, for each place in a round
         self._full_round = max(policy.at_least, int(self._spare(1) / self._round_cost))
 
@@ -77,13 +84,17 @@ class Contest:
     def _scout(self, fleets: Sequence[Fleet]) -> None:
         for fleet in fleets:
             fleet.rung_cost[:] = self._costs(fleet)
-        self._only(self._scouts(fleets, self._early(fleets), Spending.of(fleets, self.policy.first)), fleets)
+        early = self._early(fleets)
+        scouts = self._scouts(fleets, early, Spending.of(fleets, self.policy.first))
+        order = _ranked(early, self._with([fleet.unfinished for fleet in fleets]))
+        self._only(np.union1d(scouts, self._best_of_each_rule(order)), fleets)
 
     def _halve(self, fleets: Sequence[Fleet]) -> None:
         early, now = self._early(fleets), self._now(fleets)
         order = _ranked(now, self._with([fleet.unfinished & ~fleet.pruned for fleet in fleets]))
         size = self._round_size(Spending.of(fleets, self.policy.first).in_full())
-        self._only(_survivors(order, now, early.mean - now.mean, size), fleets)
+        survivors = _survivors(order, now, early.mean - now.mean, size)
+        self._only(np.union1d(survivors, self._best_of_each_rule(order)), fleets)
 
     def _recall(self, fleets: Sequence[Fleet]) -> bool:
         """Whether there is another round."""
@@ -94,14 +105,27 @@ class Contest:
         in_full = spending.in_full(np.isin(self._setting, self._scouts(fleets, early, spending)))
         finished, failed = np.sum(went_on & ended), np.sum(went_on & ~paused & ~ended)
         count = self._to_recall(in_full, spending.beyond_first, finished, failed)
-        if not len(waiting) or not count:
+        owed = self._owed(waiting, ended, ~paused & went_on)
+        if not len(owed) and not (len(waiting) and count):
             return False
         if (known := went_on | ended).any():
             # Those that were halved away count as they stood then. The root tells the best apart more finely.
             features, outcomes = self._features(early), np.sqrt(quantiles(_merits(now)[known]))
             waiting = waiting[np.argsort(hoped_for(features[known], outcomes, features[waiting]), kind="stable")]
-        self._only(waiting[:count], fleets)
+        self._only(np.union1d(waiting[:count], owed), fleets)
         return True
+
+    def _best_of_each_rule(self, order: np.ndarray) -> np.ndarray:
+        """One rule's early losses say nothing of how another ends, so each keeps a setting."""
+        return order[np.unique(self._family[order], return_index=True)[1]]
+
+    def _owed(self, waiting: np.ndarray, ended: np.ndarray, tried: np.ndarray) -> np.ndarray:
+        """The best waiting settings of each rule whose tried ones all failed. Their number doubles, to end soon."""
+        owed = [waiting[:0]]
+        for family in np.setdiff1d(self._family[waiting], self._family[ended]) if ended.any() else ():
+            failures = np.sum(tried & (self._family == family))
+            owed.append(waiting[self._family[waiting] == family][: max(1, failures)])
+        return np.concatenate(owed)
 
     def _scouts(self, fleets: Sequence[Fleet], early: Standings, spending: Spending) -> np.ndarray:
         """The same at any later time, since they depend on the first rung alone."""
@@ -150,6 +174,20 @@ class Contest:
     def _with(self, runs: Sequence[np.ndarray]) -> np.ndarray:
         """For each setting, whether it has any of these runs."""
         return np.bincount(self._setting, np.concatenate(runs)) > 0
+
+
+def rule_families(cells: Sequence[Cell], jobs: Sequence[Job]) -> np.ndarray:
+    """A number for each run of each job in turn: the same where they have one rule, whatever its numbers."""
+
+    def family(cell: Cell, job: Job) -> Hashable:
+        # An entry with axes of its own is a rule apart, even beside another of its class.
+        entries = [axis.entries[cell.choices[axis.dim][0]] for axis in cell.axes.values() if axis.entries]
+        nested = [id(entry) for entry in entries if isinstance(entry, Rule) and is_deferred(entry)]
+        return jax.tree.structure(job.problem.rule), *nested
+
+    numbers: dict[Hashable, int] = {}
+    families = [numbers.setdefault(family(cell, job), len(numbers)) for cell, job in zip(cells, jobs)]
+    return np.repeat(families, [job.runs for job in jobs])
 
 
 def _ranked(table: Standings, wanted: np.ndarray) -> np.ndarray:

@@ -26,17 +26,19 @@ class Standings(NamedTuple):
 def comparable_metric(name: str | None, signs: Mapping[str, int], coords: Coordinates, over: Collection[str]) -> str:
     """The metric to rank by. The default is refused where it would compare losses of different objectives."""
     metric = ranking_metric(name, signs)
-    if name is None and metric == "loss" and (axis := objective_axis(coords, over)):
+    if name is None and (axis := objective_axis(coords, over, metric)):
+        remedy = "Name a metric" if axis in coords.rivals else "Pass val_data or name a metric"
         raise ValueError(
-            f"The loss is another function at each value of {axis!r}, so it cannot rank them. Pass val_data "
-            f"or name a metric, select one {axis!r}, or name 'loss' if these losses do compare."
+            f"The {metric} is another function at each value of {axis!r}, so it cannot rank them. {remedy}, keep "
+            f"a penalty out of it with eval_args, select one {axis!r}, or name {metric!r} if these losses do compare."
         )
     return metric
 
 
-def objective_axis(coords: Coordinates, over: Collection[str]) -> str | None:
-    """An axis, other than those averaged over, along which these runs have different losses."""
-    return next((axis for axis in coords.varying() if axis in coords.objective and axis not in over), None)
+def objective_axis(coords: Coordinates, over: Collection[str], metric: str = "loss") -> str | None:
+    """An axis, other than those averaged over, along which "loss" or "val_loss" is another function."""
+    changing = coords.objective if metric == "loss" else coords.rivals
+    return next((axis for axis in coords.varying() if axis in changing and axis not in over), None)
 
 
 def costs_of(values: np.ndarray, sign: int, status: np.ndarray) -> np.ndarray:

@@ -34,7 +34,7 @@ def summary_html(table: Table) -> str:
     """The summary, and below it the leading settings."""
     metric, over = ranking_metric(None, table.signs), _averaged(table.coords)
     names = [name for name in table.coords.varying() if name not in over]
-    if not names or (metric == "loss" and objective_axis(table.coords, over)):
+    if not names or objective_axis(table.coords, over, metric):
         return html_report(summary_lines(table), [])
     standings, rows = table.standings(metric, over), [[*names, metric, "runs", "failed"]]
     for setting in standings.order[:LEADERS]:
@@ -112,23 +112,36 @@ def _averaged(coords: Coordinates) -> list[str]:
 
 def _verdict(table: Table) -> list[str]:
     coords, metric, over = table.coords, ranking_metric(None, table.signs), _averaged(table.coords)
-    if metric == "loss" and (axis := objective_axis(coords, over)):
-        if _data_sets(coords):
+    if axis := objective_axis(coords, over, metric):
+        if metric == "loss" and _data_sets(coords):
             return _spread(table, axis)
-        return [f"no ranking: the loss is another function at each {axis}; select one, or rank by a metric"]
+        return [f"no ranking: the {metric} is another function at each {axis}; select one, or rank by a metric"]
     standings = table.standings(metric, over)
     if not len(standings.order):
-        return [f"no best: every setting failed, was pruned or has a {metric} that is not finite"]
+        advice = max(table.counts, key=table.counts.__getitem__).advice
+        verdict = f"no best: every setting failed, was pruned or has a {metric} that is not finite"
+        return [f"{verdict}; {advice}" if advice else verdict]
     best = standings.order[0]
     run, varying = standings.first_run[best], coords.varying()
     setting = {name: label for name, label in coords.at(run).items() if name in varying and name not in over}
     lines = [f"best {metric} {_score(standings, best)}{': ' * bool(setting)}{format_coords(setting)}"]
+    lines += _ending(table.status[standings.setting == best])
     lines += _other_metrics(table, metric, standings.setting == best)
     if standings.failed[best]:
         lines.append(f"even this setting failed in {standings.failed[best]:.0%} of its runs")
     if metric == "loss" and varying and coords.restarts.issuperset(varying):
         return lines + _finds(table, run)
     return lines + [line for name in setting if (line := _edge(coords, standings, name))]
+
+
+def _ending(statuses: np.ndarray) -> list[str]:
+    """How the best setting's runs ended, with advice for the commonest way of falling short."""
+    counts = {Status(status): count for status, count in enumerate(np.bincount(statuses).tolist()) if count}
+    words = [f"{count:,} {status.words}" if len(counts) > 1 else status.words for status, count in counts.items()]
+    short = max((status for status in counts if status.advice), key=counts.__getitem__, default=None)
+    if short is None:
+        return [f"its status: {', '.join(words)}"]
+    return [f"its status: {', '.join(words)}{', not converged' * (len(counts) == 1)}; {short.advice}"]
 
 
 def _spread(table: Table, axis: str) -> list[str]:

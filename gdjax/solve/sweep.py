@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jax import Array
 
-from gdjax.engine.checkpoint import Checkpoint
+from gdjax.api.checks import check_call, check_flags, warn_of_ended_schedules, warn_of_unused_seed
+from gdjax.api.rivals import rival_axes
 from gdjax.engine.fleet import Fleet
-from gdjax.engine.job import Job
 from gdjax.engine.mesh import without_mesh
-from gdjax.engine.primitives import spread
 from gdjax.engine.site import Site
 from gdjax.engine.team import Team
 from gdjax.pytree import PyTree, as_count
@@ -27,13 +26,13 @@ from gdjax.solve.coordinates import Coordinates
 from gdjax.solve.execute import execute
 from gdjax.solve.grid import MAX_RUNS
 from gdjax.solve.placement import gathered
-from gdjax.solve.pruning import Contest, SuccessiveHalving
+from gdjax.solve.pruning import Contest, SuccessiveHalving, rule_families
 from gdjax.solve.recipe import Recipe, jobs_of
 from gdjax.solve.replay import Layout
 from gdjax.solve.runs import Part, Runs
+from gdjax.storage.checkpoint import Checkpoint
 
 
-@without_mesh()
 def sweep(
     loss: Callable[..., Any] | Axis,
     start: PyTree,
@@ -83,43 +82,39 @@ def sweep(
         devices: Where to run. The default is every local device.
     """
     arguments = dict(locals()) | {"seed": _seed_axis(seeds)}
-    call, execution = Call.of(arguments), Execution.of(arguments)
-    if is_tracing():
-        raise TypeError("sweep schedules its runs from Python, so it cannot be traced. Inside jit, vmap minimize.")
-    if not isinstance(prune, SuccessiveHalving | None):
-        raise TypeError(f"prune must be a gd.SuccessiveHalving(), but is {prune!r:.80}.")
-    cells, jobs = jobs_of(call)
-    jobs = [gathered(job) for job in jobs]
-    signs = dict(jobs[0].problem.form.signs)
-    if any(dict(job.problem.form.signs) != signs for job in jobs):
-        raise ValueError("Every run of a sweep must report the same metrics, so val_data and metrics cannot be absent.")
-    if len({job.seconds for job in jobs}) > 1:
-        raise ValueError("A TimeLimit covers the whole call, so it cannot differ between runs.")
-    if isinstance(call.seed, Axis) and len(call.seed) > 1 and not any(map(_is_random, jobs)):
-        warnings.warn(
-            "Nothing is random, so every seed gives the same run. Make the start a function that draws from its key "
-            "with jax.random, use minibatches or has_key=True, or leave out seeds.",
-            stacklevel=2,
-        )
-    site = Team(jobs).agree(Site(execution.devices or local_devices()))
-    contest = Contest(prune, Coordinates.of(cells, jobs), signs) if prune else None
-    fleets = [Fleet(job, site, execution.width, together=contest.together if contest else 1) for job in jobs]
-    executed = execute(fleets, execution, contest)
-    coords = Coordinates.of(cells, jobs)
-    order = np.argsort(coords.groups(coords), kind="stable")
-    parts = [Part(result, Layout.of(fleet)) for result, fleet in zip(executed.results, fleets)]
-    seconds = time.monotonic() - execution.started
-    return executed.deliver(Runs(coords.take(order), seconds, signs, parts, order, Recipe(call, jobs)))
-
-
-def _is_random(job: Job) -> bool:
-    form, draw = job.problem.form, job.origin.draw
-    shuffles = form.sampler is not None and form.sampler.sampling != "ordered"
-    return (
-        form.has_key
-        or shuffles
-        or (draw is not None and any(spread(draw.code.jaxpr, draw.code.flags(draw.code.arguments))))
-    )
+    check_flags(arguments)
+    with without_mesh():
+        call, execution = Call.of(arguments), Execution.of(arguments)
+        if is_tracing():
+            raise TypeError("sweep schedules its runs from Python, so it cannot be traced. Inside jit, vmap minimize.")
+        if not isinstance(prune, SuccessiveHalving | None):
+            raise TypeError(f"prune must be a gd.SuccessiveHalving(), but is {prune!r:.80}.")
+        cells, jobs = jobs_of(call)
+        jobs = [gathered(job) for job in jobs]
+        signs = dict(jobs[0].problem.form.signs)
+        if any(dict(job.problem.form.signs) != signs for job in jobs):
+            raise ValueError(
+                "Every run of a sweep must report the same metrics, so val_data and metrics cannot be absent."
+            )
+        if len({job.seconds for job in jobs}) > 1:
+            raise ValueError("A TimeLimit covers the whole call, so it cannot differ between runs.")
+        check_call([cell.call for cell in cells], jobs)
+        warn_of_unused_seed(call, jobs)
+        may_stop = any(job.problem.stop for job in jobs)  # before their schedules end
+        if not may_stop:
+            warn_of_ended_schedules(jobs)
+        site = Team(jobs).agree(Site(execution.devices or local_devices()))
+        coords = Coordinates.of(cells, jobs)
+        coords = dataclasses.replace(coords, rivals=rival_axes(cells, jobs, coords))
+        contest = Contest(prune, coords, signs, rule_families(cells, jobs)) if prune else None
+        fleets = [Fleet(job, site, execution.width, together=contest.together if contest else 1) for job in jobs]
+        executed = execute(fleets, execution, contest)
+        if may_stop:
+            warn_of_ended_schedules(jobs, executed.results)
+        order = np.argsort(coords.groups(coords), kind="stable")
+        parts = [Part(result, Layout.of(fleet)) for result, fleet in zip(executed.results, fleets)]
+        seconds = time.monotonic() - execution.started
+        return executed.deliver(Runs(coords.take(order), seconds, signs, parts, order, Recipe(call, jobs)))
 
 
 def _seed_axis(seeds: Any) -> Any:

@@ -8,7 +8,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import gdjax as gd
 from gdjax.engine.voyage import Voyage
-from tests.common import key, regression, squares
+from tests.common import key, quadratic, regression, squares
 
 RULE = gd.GradientDescent(0.05)  # Adam would hide a gradient of the wrong scale
 
@@ -72,4 +72,50 @@ def test_sharded_parameters_stay_so(kind, rule, tmp_path):
     again = gd.minimize(
         squares, result.params, rule, state=result.state, checkpoint=tmp_path, **options | {"steps": 12}
     )
-    assert again.params.sharding == sharding and again.loss <= more.loss <= result.loss
+    assert again.params.sharding == sharding
+    whole = gd.minimize(squares, np.zeros(8), rule, **options | {"steps": 22})
+    np.testing.assert_allclose(again.loss, whole.loss, rtol=1e-4)
+    np.testing.assert_allclose(again.params, whole.params, atol=2e-3)
+    assert more.loss <= result.loss * (1 + 1e-5)
+
+
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit])
+def mesh(request):
+    mesh = jax.make_mesh((4,), ("model",), axis_types=(request.param,))
+    with jax.set_mesh(mesh):
+        yield mesh
+
+
+def split(array):
+    return jax.device_put(np.float32(array), PartitionSpec("model"))
+
+
+def test_minimize_under_a_mesh(mesh):
+    target = np.arange(4.0)
+    for start in (split(np.zeros(4)), jnp.zeros(4), np.zeros(4)):
+        result = gd.minimize(lambda x: quadratic(x - target), start, gd.GradientDescent(0.5), steps=2)
+        np.testing.assert_allclose(result.params + split(target), 1.75 * target)
+    traced = jax.jit(lambda x: gd.minimize(lambda x: quadratic(x - target), x).params)(split(np.zeros(4)))
+    np.testing.assert_allclose(traced, target, atol=1e-5)
+
+
+def test_a_loss_may_name_the_axes_of_the_mesh(mesh):
+    def loss(w, batch):
+        if mesh.explicit_axes:
+            w = jax.sharding.reshard(w, PartitionSpec("model"))
+            return 0.5 * jnp.mean((jnp.dot(batch[0], w, out_sharding=PartitionSpec()) - batch[1]) ** 2)
+        return squares(jax.lax.with_sharding_constraint(w, PartitionSpec("model")), batch)
+
+    data = regression(50, 4)
+    result = gd.minimize(loss, split(np.zeros(4)), data=data, metrics={"again": gd.Minimize(loss)})
+    np.testing.assert_allclose(result.params, np.linalg.lstsq(*data)[0], rtol=2e-3)
+    with pytest.raises((ValueError, RuntimeError), match="A sweep keeps each run on one device"):
+        gd.sweep(loss, np.zeros(4), data=data)
+
+
+def test_a_sweep_and_what_follows_it_under_a_mesh(mesh, tmp_path):
+    target = split(np.arange(4))
+    runs = gd.sweep(lambda x: quadratic(x - target), lambda key: jax.random.normal(key, (4,)), seeds=3, key=key())
+    runs.save(tmp_path / "runs")
+    for found in (runs.best(), runs.rerun(1), runs.minima()[0], gd.load(tmp_path / "runs")[2]):
+        np.testing.assert_allclose(found.params - target, 0, atol=1e-4)

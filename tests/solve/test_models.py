@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen
 
 import gdjax as gd
 from tests.common import assert_same_bits, key, quadratic, regression, squares
@@ -105,3 +106,48 @@ def test_a_run_continues_from_its_state(rule):
     assert second.state.count == 40
     with pytest.raises(ValueError, match="another kind of rule"):
         gd.minimize(squares, first.params, gd.GradientDescent(0.1), state=first.state, **options)
+
+
+def normalized_by_linen():
+    layer = linen.BatchNorm(use_running_average=False)
+    start = layer.init(key(), regression()[0])
+    return start, lambda v, x: layer.apply(v, x, mutable=["batch_stats"])[0], lambda v: v["batch_stats"]
+
+
+def normalized_by_an_nnx_module():
+    nnx = import_nnx()
+    return nnx.BatchNorm(3, rngs=nnx.Rngs(0)), lambda layer, x: layer(x), lambda layer: [layer.var[...]]
+
+
+def normalized_by_an_nnx_state():
+    nnx = import_nnx()
+    graph, state = nnx.split(nnx.BatchNorm(3, rngs=nnx.Rngs(0)))
+    return state, lambda state, x: nnx.merge(graph, state)(x), lambda state: [state["var"][...]]
+
+
+def normalized_by_equinox():
+    def apply(pair, x):
+        return jax.vmap(pair[0], (0, None), (0, None), "rows")(x, pair[1])[0]
+
+    return eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "rows", mode="batch"), apply, lambda pair: pair[1]
+
+
+@pytest.mark.parametrize("function", [gd.minimize, gd.sweep])
+@pytest.mark.parametrize(
+    "make", [normalized_by_linen, normalized_by_an_nnx_module, normalized_by_an_nnx_state, normalized_by_equinox]
+)
+def test_running_statistics_are_pointed_out_and_never_decayed(make, function, lenient):
+    start, apply, statistics = make()
+    rule = gd.AdamW(0.1, weight_decay=0.5)
+    with pytest.warns(UserWarning, match="running statistic"):
+        found = function(lambda p, x: jnp.mean((apply(p, x) - 1) ** 2), start, rule, data=regression()[0], steps=5)
+    found = found if function is gd.minimize else found[0]
+    assert found.loss < 1
+    assert_same_bits(statistics(found.params), statistics(start))
+
+
+def test_batch_stats_stay_as_they_are_when_frozen_and_in_an_update():
+    start = {"net": {"params": jnp.ones(2), "batch_stats": {"var": jnp.ones(2)}}}
+    for rule in (gd.AdamW(0.1), gd.Frozen(gd.AdamW(0.1), {"net": {"batch_stats": True}})):
+        moved, _ = rule.update(start, rule.init(start), grad=start)
+        assert (moved["net"]["batch_stats"]["var"] == 1).all() and (moved["net"]["params"] < 1).all()

@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 import gdjax as gd
 from gdjax import Axis, Status
-from gdjax.engine.checkpoint import Store
 from gdjax.solve.pruning import Contest
 from gdjax.solve.surrogate import quantiles, steepest_course
+from gdjax.storage.checkpoint import Store
 from tests.common import assert_same_bits, himmelblau, key, quadratic, regression, squares
 
 OPTIONS = {"data": regression(200), "val_data": regression(50, seed=1), "batch_size": 20, "steps": 320}
@@ -260,3 +260,36 @@ def test_rerun_gives_pruned_and_recalled_runs_again():
         assert_same_bits(
             (again.params, again.val_loss, again.status), (runs[index].params, runs.val_loss[index], runs[index].status)
         )
+
+
+def valley(p):
+    return jnp.sum(100 * (p[1:] - p[:-1] ** 2) ** 2 + (1 - p[:-1]) ** 2)
+
+
+ADAM_RATES = gd.log_range(1e-3, 1, 60)
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        [gd.Adam(Axis("lr", ADAM_RATES)), gd.LBFGS()],
+        [*map(gd.Adam, ADAM_RATES), gd.LBFGS()],
+        [gd.Adam(Axis("lr", ADAM_RATES)), gd.Armijo(), gd.Adam(Axis("lr", [1e-6, 2e-6]), b1=0)],
+    ],
+)
+def test_every_rule_finishes_a_setting(rules):
+    runs = gd.sweep(valley, np.full(6, -1.2), Axis("rule", rules), steps=200, prune=gd.SuccessiveHalving())
+    assert runs.counts[Status.PRUNED] > 30
+    for label in np.unique(runs["rule"])[-2 if len(rules) == 3 else -1 :]:
+        assert (runs.sel(rule=label).status != Status.PRUNED).any()
+
+
+def test_a_rule_whose_early_leader_fails_gets_another_chance():
+    def cliff(clock):
+        return jnp.where(clock < 100, -clock, jnp.nan)
+
+    # In 128 steps, a rate above 100 / 128 goes over the edge.
+    few = gd.Momentum(Axis("lr", [1e-3, 2e-3, 1.0, 1.2]), 0)
+    rules = Axis("rule", {"many": gd.GradientDescent(Axis("lr", np.linspace(0.3, 0.7, 60))), "few": few})
+    runs = gd.sweep(cliff, 0.0, rules, steps=128, stop=(), prune=gd.SuccessiveHalving())
+    assert Status.MAX_STEPS in runs.sel(rule="few").counts

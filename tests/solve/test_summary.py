@@ -30,11 +30,27 @@ def runs():
 
 def test_the_summary_has_the_shape_the_endings_and_the_best(runs):
     best = runs.sel(rule="gd", lr=0.3).loss
-    title, endings, verdict = lines(runs)
+    title, endings, verdict, status = lines(runs)
+    assert status == f"its status: max steps, not converged; {gd.Status.MAX_STEPS.advice}"
     assert title == "27 runs: rule (3) x lr (7) x seed (3)" and repr(runs) == str(runs)
     assert endings == "21 max steps, 6 diverged (gd, lr >= 3)"
     mean, error = map(float, re.fullmatch(r"best loss (\S+) \+- (\S+): rule=gd, lr=0.3", verdict).groups())
     assert error == pytest.approx(best.std(ddof=1) / 3**0.5, rel=0.4) and abs(mean - best.mean()) < error
+
+
+def test_the_status_is_that_of_the_best_setting_alone():
+    def wells(x):
+        return jnp.where(x < 0, (x + 2) ** 2, 1e-3 * (x - 5) ** 2 - 1)
+
+    runs = gd.sweep(wells, gd.Axis("start", [-3.0, -1.0, 1.0]), gd.GradientDescent(0.4), steps=100)
+    assert lines(runs)[3].startswith("its status: max steps, not converged")
+    assert lines(runs[:2])[3] == "its status: converged"
+
+
+def test_a_best_setting_whose_runs_ended_differently():
+    rule = gd.GradientDescent(gd.Axis("lr", [0.01, 0.25]))
+    runs = gd.sweep(lambda x: x * x, gd.Axis("seed", [0.01, 0.02, 99.0]), rule, steps=5, stop=gd.LossBelow(1e-3))
+    assert lines(runs)[3] == f"its status: 2 target reached, 1 max steps; {gd.Status.MAX_STEPS.advice}"
 
 
 def test_advice_at_the_edge_of_the_grid(runs):
@@ -74,7 +90,7 @@ def test_objectives_that_are_settings_get_no_ranking():
 def test_a_ranked_metric_is_shown_at_the_best_setting():
     metrics = {"near": gd.Maximize(lambda x: 1 - x), "far": lambda x: x}
     runs = gd.sweep(lambda x: x * x / 2, 1.0, gd.GradientDescent(gd.Axis("lr", [0.25, 0.75])), steps=1, metrics=metrics)
-    assert lines(runs)[2:] == ["best loss 0.03125: lr=0.75", "with near 0.75"]
+    assert lines(runs)[2::2] == ["best loss 0.03125: lr=0.75", "with near 0.75"]
 
 
 def test_restarts_say_how_often_the_best_was_found():

@@ -1,0 +1,111 @@
+"""Refuses a keyword that cannot be obeyed. Warns of one that is moot, and of a call that would waste its work."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax.data.batches import Batches
+from gdjax.engine.job import Job
+from gdjax.engine.primitives import spread
+from gdjax.rules.schedule_end import earliest_end, rate_schedules
+from gdjax.run.result import Result
+from gdjax.run.status import Status
+from gdjax.solve.axis import Axis
+from gdjax.solve.call import Call, Execution, local_devices
+from gdjax.solve.recipe import at_rows
+
+IDLE_AT_ZERO, IDLE_AT_FLOOR = 0.1, 0.5  # shares of the budget that may follow a schedule's end unremarked
+CHECKED_RUNS = 1024  # whose schedules are read, in one group
+
+
+def check_flags(arguments: Mapping[str, Any]) -> None:
+    """Any object has a truth value, so a key given as `has_key` or a number as `progress` would pass for True."""
+    for name in ("has_aux", "has_key", "record_params", "progress"):
+        value = arguments[name]
+        if not isinstance(value, int | np.bool_ | Axis | None) or (isinstance(value, int) and value not in (0, 1)):
+            raise TypeError(f"{name} must be True or False, but is {value!r:.80}.")
+    if isinstance(arguments["progress"], Axis):
+        raise TypeError("progress is for the whole call, so it cannot be an Axis.")
+
+
+def check_call(calls: Sequence[Call], jobs: Sequence[Job]) -> None:
+    """For the groups of one call. A keyword need act in only one of them, since an axis may make it moot in others."""
+    if any(call.sampling == "replacement" for call in calls):
+        if isinstance(calls[0].data, Batches):
+            raise ValueError("sampling='replacement' cannot act on data that yields its own batches. Leave it out.")
+        if all(call.batch_size is None for call in calls):
+            warnings.warn("sampling has no effect without batch_size: every step uses all the rows.", stacklevel=3)
+    checks = any(job.problem.stop or job.problem.form.keep for job in jobs)
+    if not checks and any(call.check_every is not None for call in calls):
+        warnings.warn(
+            "check_every has no effect: there is no stop criterion but time, and keep is 'last'. Pass stop= or keep=, "
+            "or use record_every to space the history.",
+            stacklevel=3,
+        )
+    for job in jobs:
+        if statistics := job.problem.form.skeleton.running_statistics():
+            warnings.warn(
+                f"start{statistics[0]} is a running statistic of batch normalization. Such statistics are not trained, "
+                "and what the loss writes to them is dropped, so they come back unchanged and will not suit the "
+                "trained weights. Use layer or group normalization, or a rule in your own loop. If they are meant "
+                "to stay fixed, let the loss close over them.",
+                stacklevel=3,
+            )
+            break
+
+
+def check_traced(execution: Execution) -> None:
+    if execution.progress:
+        raise ValueError("progress needs Python between steps, so it cannot be used inside jit, vmap or grad.")
+    if execution.devices and len(execution.devices) == 1 and execution.devices != local_devices()[:1]:
+        raise ValueError("Inside jit, vmap or grad the arguments choose the device, and devices cannot. Leave it out.")
+
+
+def warn_of_unused_seed(call: Call, jobs: Sequence[Job]) -> None:
+    swept = isinstance(call.seed, Axis)
+    chosen = len(call.seed) > 1 if swept else isinstance(call.seed, jax.core.Tracer) or np.any(call.seed != 0)
+    if chosen and not any(map(_is_random, jobs)):
+        warnings.warn(
+            "Nothing is random, so every seed gives the same run. Make the start a function that draws from its key "
+            f"with jax.random, use minibatches or has_key=True, or leave out {'seeds' if swept else 'seed'}.",
+            stacklevel=3,
+        )
+
+
+def _is_random(job: Job) -> bool:
+    form, draw = job.problem.form, job.origin.draw
+    shuffles = form.sampler is not None and form.sampler.sampling != "ordered"
+    draws = draw is not None and any(spread(draw.code.jaxpr, draw.code.flags(draw.code.arguments)))
+    return form.has_key or shuffles or draws
+
+
+def warn_of_ended_schedules(jobs: Sequence[Job], results: Sequence[Result] | None = None) -> None:
+    """Warns if a learning rate ends well before the budget. Given `results`, only if a run was left unfinished then."""
+    for job, result in zip(jobs, results or [None] * len(jobs)):
+        if isinstance(job.problem.offset, jax.core.Tracer) or not job.budget:
+            continue
+        first = int(job.problem.offset)
+        last = reached = first + job.budget - 1
+        if result is not None:
+            unfinished = np.isin(result.status, (Status.STALLED, Status.MAX_STEPS, Status.TIMED_OUT))
+            reached = first + np.max(result.steps, where=unfinished, initial=-first - 1)
+        for schedule in rate_schedules(job.problem.rule) if reached >= 0 else ():
+            rows = np.random.default_rng(0).choice(job.runs, min(job.runs, CHECKED_RUNS), replace=False)
+            end = earliest_end(at_rows(job, schedule, rows), last)
+            if end is None or end.step > reached:
+                continue
+            idle = last + 1 - max(end.step, first)
+            if idle > max(1, math.ceil((IDLE_AT_FLOOR if end.rate else IDLE_AT_ZERO) * job.budget)):
+                made = f", after the {first:,} that state has made" if first else ""
+                warnings.warn(
+                    f"A learning rate's schedule ends at step {end.step:,} and stays at {end.rate:.3g}, but the budget "
+                    f"is {job.budget:,} steps{made}. A schedule counts steps, not epochs: make it span {last + 1:,}.",
+                    stacklevel=3,
+                )
+                return

@@ -1,0 +1,94 @@
+"""Finds the axes along which `val_loss` measures different things, so that it cannot rank their values.
+
+A loss is a model's predictions, and then a measure of them. An axis that changes only the predictions, such as an
+activation, leaves `val_loss` comparable. One that changes the measure, such as a penalty's weight, does not.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from gdjax.engine.job import Job
+from gdjax.engine.primitives import flags_of, varying
+from gdjax.pytree import Column, is_key
+from gdjax.run.tracing import fingerprint
+from gdjax.solve.coordinates import Coordinates
+from gdjax.solve.grid import Cell
+
+# Operations that set predictions against targets. A product may be a mask or a weight, which is part of the measure.
+COMPARISONS = ("sub", "gather", "take_along_axis")
+Measure = tuple[Hashable, list[Any]]  # the operations, and the data and numbers that they read
+
+
+def rival_axes(cells: Sequence[Cell], jobs: Sequence[Job], coords: Coordinates) -> frozenset[str]:
+    # Held-out sets that are only numbered are draws of one kind, such as folds.
+    candidates = {
+        name
+        for cell in cells
+        for name, argument in cell.arguments
+        if argument in ("loss", "args", "eval_args") or (argument == "val_data" and name not in coords.numbered)
+    }
+    if not candidates or jobs[0].problem.val_data is None:
+        return frozenset()
+    measures = [_measure(job) for job in jobs]
+    return frozenset(name for name in candidates if _differs_along(coords.dims[name], jobs, measures))
+
+
+def _differs_along(dim: str, jobs: Sequence[Job], measures: Sequence[Measure]) -> bool:
+    pairs = [(job, measure) for job, measure in zip(jobs, measures) if dim in job.choices]
+    others = sorted(set.intersection(*(set(job.choices) for job, _ in pairs)) - {dim})
+    firsts: dict[Hashable, Measure] = {}
+    for job, (operations, leaves) in pairs:
+        elsewhere = tuple(int(job.choices[other][0]) for other in others)
+        for values in _values_along(dim, job, leaves):
+            first_operations, first_values = firsts.setdefault(elsewhere, (operations, values))
+            if operations != first_operations or not all(map(_equal, values, first_values)):
+                return True
+    return False
+
+
+def _values_along(dim: str, job: Job, leaves: list[Any]) -> Iterator[list[Any]]:
+    moves = any(isinstance(leaf, Column) and leaf.dim == dim for leaf in leaves)
+    for place in job.choices[dim] if moves else job.choices[dim][:1]:
+        at = {other: places[0] for other, places in job.choices.items()} | {dim: place}
+        yield [leaf.values[leaf.index[at[leaf.dim]]] if isinstance(leaf, Column) else leaf for leaf in leaves]
+
+
+def _equal(a: Any, b: Any) -> bool:
+    a, b = (jax.random.key_data(value) if is_key(value) else value for value in (a, b))
+    return a is b or np.array_equal(a, b, equal_nan=True)
+
+
+def _measure(job: Job) -> Measure:
+    """The part of the reported loss that follows the predictions. If none are found, that is all of it."""
+    problem = job.problem
+    loss = problem.reported_loss or problem.loss
+    traced = list(loss.traces.values())[-1]
+    jaxpr, batch = traced.code.jaxpr, jax.tree.leaves(problem.val_data)
+    # The inputs are the captured arrays, the parameters, the batch, the args and perhaps a key.
+    parameters = len(traced.code.arguments) - len(batch) - len(loss.args) - problem.form.has_key
+    given = dict(zip(jaxpr.invars, [*traced.consts, *[None] * parameters, *batch, *loss.args]))
+    of_model = varying(jaxpr, traced.code.flags(traced.code.arguments[:parameters]))
+    of_data = varying(jaxpr, traced.code.flags(traced.code.arguments[parameters : parameters + len(batch)]))
+    targets, predictions = of_data - of_model, set()
+    for eqn in jaxpr.eqns:
+        if eqn.params.get("name", eqn.primitive.name) in COMPARISONS and any(flags_of(eqn.invars, targets)):
+            predictions.update(var for var, flag in zip(eqn.invars, flags_of(eqn.invars, of_model)) if flag)
+    needed, kept = dict.fromkeys(_variables(jaxpr.outvars[:1])), []
+    for eqn in reversed(jaxpr.eqns):
+        if any(var in needed and var not in predictions for var in eqn.outvars):
+            kept.insert(0, eqn)
+            needed |= dict.fromkeys(_variables(eqn.invars))
+    inputs = [var for var in needed if var in predictions or var in jaxpr.invars]
+    part = types.SimpleNamespace(constvars=[], invars=inputs, eqns=kept, outvars=jaxpr.outvars[:1])
+    return fingerprint(part), [given[var] for var in inputs if given.get(var) is not None]
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]

@@ -1,3 +1,0 @@
-from gdjax.storage.checkpoint import Checkpoint, Store
-
-__all__ = ["Checkpoint", "Store"]

@@ -1,24 +1,29 @@
 """Invariants over rules, wrappers, trees, dtypes, batches and axes.
 
-Each example compiles, so there are few. GDJAX_EXAMPLES=200 tries that many of each.
+Whatever compiles is a shape, and each property is tried on a few. Hypothesis draws the numbers, so that a shape's
+examples share its programs. GDJAX_SHAPES=20 and GDJAX_EXAMPLES=200 search further.
 """
 
 import dataclasses
+import functools
 import os
 import tempfile
+import zlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import HealthCheck, Phase, assume, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import gdjax as gd
 from tests.common import assert_same_bits, key
 
-SIZE, BOUND, WEIGHT = 4, 0.4, 0.2
+SIZE = 4
+SHAPES, EXAMPLES = int(os.environ.get("GDJAX_SHAPES", 3)), int(os.environ.get("GDJAX_EXAMPLES", 25))
+pytestmark = pytest.mark.filterwarnings("ignore:Nothing is random")
 
 RULES = {
     "Adam": gd.Adam,
@@ -34,12 +39,21 @@ RULES = {
 }
 SEARCHES = {"LBFGS": lambda _: gd.LBFGS(), "Armijo": lambda _: gd.Armijo()}
 WRAPPERS = {
-    "bare": lambda rule: rule,
-    "clipped": lambda rule: gd.Clipped(rule, 0.7),
-    "averaged": gd.Averaged,
-    "box": lambda rule: gd.Constrained(rule, gd.Box(-BOUND, BOUND)),
-    "l1": lambda rule: gd.Penalized(rule, gd.L1(WEIGHT)),
-    "l2": lambda rule: gd.Penalized(rule, gd.L2(WEIGHT)),
+    "bare": lambda rule, _: rule,
+    "clipped": lambda rule, size: gd.Clipped(rule, 2 * size),
+    "averaged": lambda rule, _: gd.Averaged(rule),
+    "box": lambda rule, size: gd.Constrained(rule, gd.Box(-size, size)),
+    "l1": lambda rule, size: gd.Penalized(rule, gd.L1(size)),
+    "l2": lambda rule, size: gd.Penalized(rule, gd.L2(size)),
+}
+STOPS = {
+    "default": lambda _: None,
+    "none": lambda _: (),
+    "gradient": gd.GradNorm,
+    "fine gradient": lambda level: gd.GradNorm(level / 1000),
+    "loss": gd.LossBelow,
+    "step": lambda level: gd.StepSize(level / 10),
+    "plateau": lambda _: gd.Plateau(2),
 }
 TREES = {
     "dict": lambda v: {"b": v[0], "w": v[1:]},
@@ -51,13 +65,12 @@ TREES = {
 ROUNDING = {"float32": 1e-4, "float64": 1e-10, "bfloat16": 3e-2}
 
 
-def examples(count):
+def examples(share=1):
     return settings(
-        max_examples=int(os.environ.get("GDJAX_EXAMPLES", count)),
+        max_examples=max(1, int(EXAMPLES * share)),
         derandomize=True,
         database=None,
         deadline=None,
-        phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
 
@@ -89,51 +102,73 @@ class Case:
     rows: int
     batch_size: int | None
     sampling: str
-    steps: int
     keep: str
     validates: bool
     record_every: int | None
-    stop: gd.Criterion | tuple[()] | None
+    criterion: str
+    extra: object  # what else the property varies that compiles
+    # The numbers, which compile nothing.
+    steps: int = 30
+    lr: float = 0.1
+    size: float = 0.2  # of a bound, a penalty's weight or a clip
+    level: float = 0.2  # at which a criterion fires
+    seed: int = 0  # of the data and the key
+
+    def __str__(self):
+        return "-".join(map(str, dataclasses.astuple(self)[:12]))
 
     @property
     def data(self):
-        return table(self.rows, 0)
+        return table(self.rows, self.seed)
 
     @property
     def val_data(self):
-        return table(5, 1) if self.validates else None
+        return table(5, self.seed + 1) if self.validates else None
+
+    @property
+    def stop(self):
+        return STOPS[self.criterion](self.level)
+
+    def rates(self, count):
+        return gd.Axis("lr", np.linspace(self.lr / 10, self.lr, count))
+
+    def having(self, numbers):
+        """A history has a slot for each point, so with one the budget is a shape."""
+        return dataclasses.replace(self, **numbers | ({} if self.record_every == 0 else {"steps": self.steps}))
 
     def precision(self):
         return jax.enable_x64(self.dtype == "float64")
 
     def rule_at(self, lr):
-        return WRAPPERS[self.wrapper]((RULES | SEARCHES)[self.rule](lr))
+        return WRAPPERS[self.wrapper]((RULES | SEARCHES)[self.rule](lr), self.size)
 
     def draw(self, key):
         return TREES[self.tree](jax.random.uniform(key, (SIZE,), minval=-1).astype(self.dtype))
 
-    def solve(self, function=gd.minimize, lr=0.1, **changes):
+    def solve(self, function=gd.minimize, lr=None, **changes):
         names = ("data", "val_data", "batch_size", "sampling", "steps", "keep", "record_every", "stop")
-        options = {name: getattr(self, name) for name in names} | {"start": self.draw, "key": key()} | changes
+        options = {name: getattr(self, name) for name in names} | {"start": self.draw, "key": key(self.seed)}
         with self.precision():
-            return function(squares, rule=self.rule_at(lr), has_aux=True, **options)
+            return function(
+                squares, rule=self.rule_at(self.lr if lr is None else lr), has_aux=True, **options | changes
+            )
 
     def loss_at(self, params, data):
         return 0.5 * np.mean((data[0] @ flat(params, np) - data[1]) ** 2)
 
     def penalty_at(self, params):
         w = flat(params, np)
-        return WEIGHT * {"l1": abs(w).sum(), "l2": 0.5 * w @ w}.get(self.wrapper, 0)
+        return self.size * {"l1": abs(w).sum(), "l2": 0.5 * w @ w}.get(self.wrapper, 0)
 
     def slope_at(self, params):
         """The smallest subgradient."""
         (x, y), w = self.data, flat(params, np)
         g = x.T @ (x @ w - y) / self.rows
         if self.wrapper == "box":
-            return np.where((abs(w) >= BOUND - 1e-6) & (g * w < 0), 0, g)
+            return np.where((abs(w) >= self.size - 1e-6) & (g * w < 0), 0, g)
         if self.wrapper == "l1":
-            return np.where(abs(w) < 1e-6, np.maximum(abs(g) - WEIGHT, 0), g + WEIGHT * np.sign(w))
-        return g + WEIGHT * w * (self.wrapper == "l2")
+            return np.where(abs(w) < 1e-6, np.maximum(abs(g) - self.size, 0), g + self.size * np.sign(w))
+        return g + self.size * w * (self.wrapper == "l2")
 
     def assert_close(self, a, b):
         a, b = (jax.tree.map(lambda leaf: np.asarray(leaf, float), tree) for tree in (a, b))
@@ -147,119 +182,155 @@ class Case:
         self.assert_close(*({name: getattr(result, name) for name in names} for result in (a, b)))
 
 
-@st.composite
-def cases(draw, **fixed):
-    """Hypothesis starts with its simplest examples, so the choices come from a generator that it only seeds."""
-    rng = np.random.default_rng(draw(st.integers(0, 2**32 - 1)))
-
+def draw_shape(rng, fixed):
     def pick(name, choices):
         choices = list(fixed.get(name, choices))
         return choices[rng.integers(len(choices))]
 
-    rule, rows = pick("rule", RULES), pick("rows", range(12, 40))
+    rule, rows, dtype = pick("rule", RULES), pick("rows", range(12, 40)), pick("dtype", ROUNDING)
+    batch_size = None if rule in SEARCHES else pick("batch_size", [None, None, 1, 4, 7, rows - 1, rows + 1])
+    # Rounding in bfloat16 is coarse enough to change the step that a run stops at, or the point that it keeps.
+    coarse = dtype == "bfloat16"
     case = Case(
         rule=rule,
         wrapper=pick("wrapper", WRAPPERS),
         tree=pick("tree", TREES),
-        dtype=pick("dtype", ROUNDING),
+        dtype=dtype,
         rows=rows,
-        batch_size=None if rule in SEARCHES else pick("batch_size", [None, None, 1, 4, 7, rows - 1, rows + 1]),
-        sampling=pick("sampling", ["shuffle", "replacement", "ordered"]),
-        steps=pick("steps", range(30)),
-        keep=pick("keep", ["last", "last", "best"]),
+        batch_size=batch_size,
+        sampling=pick("sampling", ["shuffle", "ordered", *["replacement"] * bool(batch_size)]),
+        keep=pick("keep", ["last"] if coarse else ["last", "last", "best"]),
         validates=pick("validates", [False, True]),
-        record_every=pick("record_every", [None, 0, 1, 4]),
-        stop=pick("stop", [(), gd.GradNorm(0.2), gd.LossBelow(0.2)]),
+        record_every=pick("record_every", [None, 0, 0, 1, 4]),
+        criterion=pick("criterion", ["none"] if coarse else ["none", "gradient", "loss"]),
+        extra=pick("extra", [None]),
     )
     try:
         case.rule_at(0.1)
     except (TypeError, ValueError):  # a pair that gdjax refuses
-        assume(False)
+        return draw_shape(rng, fixed)
     return case
 
 
-# Rounding in bfloat16 is coarse enough to change the step that a run stops at, or the point that it keeps.
-comparable = st.one_of(cases(dtype=["float32", "float64"]), cases(dtype=["bfloat16"], stop=[()], keep=["last"]))
+def shapes(**fixed):
+    """Runs a property on shapes of its own, which its name decides."""
+
+    def parametrize(test):
+        rng = np.random.default_rng(zlib.crc32(test.__name__.encode()))
+        return pytest.mark.parametrize("shape", [draw_shape(rng, fixed) for _ in range(SHAPES)], ids=str)(test)
+
+    return parametrize
 
 
-@examples(3)
-@given(comparable, st.sampled_from([(30, 2), (5, 1), (3, 9), (1, 1), (70, 1)]))
-def test_a_sweep_equals_its_runs_alone(case, counts):
-    lr = gd.Axis("lr", np.linspace(0.02, 0.2, counts[0]))
-    runs = case.solve(gd.sweep, lr, seeds=counts[1])
-    assert len(runs) == np.prod(counts)
-    for run in (runs[0], runs[len(runs) // 2], runs[-1]):
-        case.assert_alike(run, case.solve(lr=run.coords["lr"], seed=run.coords["seed"]))
+numbers = st.fixed_dictionaries(
+    {
+        "steps": st.integers(0, 30),
+        "lr": st.floats(0.01, 0.2),
+        "size": st.floats(0.02, 0.8),
+        "level": st.floats(0.05, 0.5),
+        "seed": st.integers(0, 2**31 - 2),
+    }
+)
+shares = st.floats(0, 1)
 
 
-@examples(2)
-@given(comparable, st.sampled_from([26, 3]))
-def test_a_sweep_over_starts_and_data_equals_its_runs_alone(case, count):
+@shapes(extra=[(30, 2), (5, 1), (3, 9), (1, 1), (70, 1)])
+@examples()
+@given(numbers, shares)
+def test_a_sweep_equals_its_runs_alone(shape, numbers, place):
+    case, (rates, seeds) = shape.having(numbers), shape.extra
+    runs = case.solve(gd.sweep, case.rates(rates), seeds=seeds)
+    assert len(runs) == rates * seeds
+    run = runs[round(place * (len(runs) - 1))]
+    case.assert_alike(run, case.solve(lr=run.coords["lr"], seed=run.coords["seed"]))
+
+
+@shapes(extra=[26, 3])
+@examples()
+@given(numbers, st.integers(0, 1), shares)
+def test_a_sweep_over_starts_and_data_equals_its_runs_alone(shape, numbers, start, place):
+    case, place = shape.having(numbers), round(place * (shape.extra - 1))
     starts = [TREES[case.tree](np.linspace(-1, end, SIZE).astype(jnp.dtype(case.dtype))) for end in (0, 1)]
-    tables = [table(case.rows, seed) for seed in range(count)]
+    tables = [table(case.rows, case.seed + offset) for offset in range(case.extra)]
     runs = case.solve(gd.sweep, start=gd.Axis("start", starts), data=gd.Axis("table", tables))
-    for start, place in [(0, 1), (1, count - 1)]:
-        (run,) = runs.sel(start=start, table=place)
-        case.assert_alike(run, case.solve(start=starts[start], data=tables[place]))
+    (run,) = runs.sel(start=start, table=place)
+    case.assert_alike(run, case.solve(start=starts[start], data=tables[place]))
 
 
-@examples(2)
-@given(comparable, st.sampled_from([16, 3, 7, 40]))
-def test_the_width_changes_only_rounding(case, width):
-    lr = gd.Axis("lr", np.linspace(0.02, 0.2, 9))
-    narrow, wide = (case.solve(gd.sweep, lr, seeds=2, width=each) for each in (1, width))
+@shapes(extra=[16, 3, 7, 40])
+@examples()
+@given(numbers)
+def test_the_width_changes_only_rounding(shape, numbers):
+    case = shape.having(numbers)
+    narrow, wide = (case.solve(gd.sweep, case.rates(3), seeds=2, width=width) for width in (1, case.extra))
     for a, b in zip(narrow, wide, strict=True):
         case.assert_alike(a, b)
 
 
-@examples(2)
-@given(comparable, st.sampled_from([5, 1, 2, 3, 11]))
-def test_chunks_change_only_rounding(case, chunk_size):
-    case.assert_alike(case.solve(chunk_size=chunk_size), case.solve())
+@shapes(extra=[5, 1, 2, 3, 11])
+@examples()
+@given(numbers)
+def test_chunks_change_only_rounding(shape, numbers):
+    case = shape.having(numbers)
+    case.assert_alike(case.solve(chunk_size=case.extra), case.solve())
 
 
-@examples(2)
-@given(comparable)
-def test_a_traced_run_equals_the_eager_one(case):
-    case = dataclasses.replace(case, record_every=case.record_every or 0)
+@functools.partial(jax.jit, static_argnums=0)
+def traced(shape, lr, size, level, data, val_data, key):
+    return dataclasses.replace(shape, size=size, level=level).solve(lr=lr, data=data, val_data=val_data, key=key)
+
+
+@shapes(record_every=[0, 1, 4])
+@examples()
+@given(numbers)
+def test_a_traced_run_equals_the_eager_one(shape, numbers):
+    case = shape.having(numbers | {"steps": shape.steps})
     with case.precision():
-        traced = jax.jit(lambda lr: case.solve(lr=lr))(0.1)
-    case.assert_alike(traced, case.solve())
+        found = traced(shape, case.lr, case.size, case.level, case.data, case.val_data, key(case.seed))
+    case.assert_alike(found, case.solve())
 
 
-@examples(2)
-@given(cases(dtype=["float32", "float64"], sampling=["ordered"], record_every=[0]), st.sampled_from([200, 1, 10**6]))
-def test_streaming_changes_only_rounding(case, block_bytes):
-    streamed = case.solve(data=gd.Stream(case.data, block_bytes), chunk_size=5)
-    case.assert_alike(streamed, case.solve())
+@shapes(dtype=["float32", "float64"], sampling=["ordered"], record_every=[0], extra=[200, 1, 10**6])
+@examples(1 / 2)
+@given(numbers)
+def test_streaming_changes_only_rounding(shape, numbers):
+    case = shape.having(numbers)
+    case.assert_alike(case.solve(data=gd.Stream(case.data, case.extra), chunk_size=5), case.solve())
 
 
-@examples(2)
-@given(cases(rule=RULES | SEARCHES, steps=range(10, 40)), st.sampled_from([9, 0, 1, 4]), st.sampled_from([26, 1, 3]))
-def test_resuming_changes_nothing(case, pause, seeds):
+@shapes(rule=RULES | SEARCHES, extra=[26, 1, 3])
+@examples(1 / 3)
+@given(numbers, shares)
+def test_resuming_changes_nothing(shape, numbers, share):
     pytest.importorskip("orbax.checkpoint")
+    case = shape.having(numbers)
+    pause = round(share * case.steps) if case.record_every == 0 else 9
     with tempfile.TemporaryDirectory() as folder:
-        case.solve(gd.sweep, seeds=seeds, steps=pause, checkpoint=folder)
-        resumed = case.solve(gd.sweep, seeds=seeds, checkpoint=folder)
-    for a, b in zip(resumed, case.solve(gd.sweep, seeds=seeds), strict=True):
+        case.solve(gd.sweep, seeds=case.extra, steps=pause, checkpoint=folder)
+        resumed = case.solve(gd.sweep, seeds=case.extra, checkpoint=folder)
+    for a, b in zip(resumed, case.solve(gd.sweep, seeds=case.extra), strict=True):
         assert_same_bits(a, b)
 
 
-@examples(2)
-@given(cases(stop=[()], keep=["last"], record_every=[0], steps=range(10, 30)), st.integers(0, 10))
-def test_continuing_from_a_state_changes_only_rounding(case, pause):
+@shapes(criterion=["none"], keep=["last"], record_every=[0])
+@examples()
+@given(numbers, shares)
+def test_continuing_from_a_state_changes_only_rounding(shape, numbers, share):
+    case = shape.having(numbers)
+    pause = round(share * case.steps)
     first, whole = case.solve(steps=pause), case.solve()
     rest = case.solve(start=first.params, state=first.state, steps=case.steps - pause)
     case.assert_close((rest.params, rest.loss, rest.state), (whole.params, whole.loss, whole.state))
 
 
-@examples(3)
-@given(st.integers(2, 70), st.integers(1, 80), st.sampled_from(["shuffle", "ordered"]), st.booleans(), st.booleans())
-@pytest.mark.filterwarnings("ignore:Nothing is random")
-def test_each_row_is_used_once_an_epoch(rows, batch_size, sampling, many, streamed):
+@shapes(rows=range(2, 70), batch_size=range(1, 40), sampling=["shuffle"], extra=["few", "many", "streamed"])
+@examples()
+@given(st.integers(0, 2**31 - 1))
+def test_each_row_is_used_once_an_epoch(shape, seed):
     """Under a rate of 1, each parameter counts the visits to its row."""
-    data = gd.Stream(np.arange(rows), block_bytes=64) if streamed else np.arange(rows)
-    options = {"batch_size": batch_size, "sampling": sampling, "reduction": "sum", "stop": (), "key": key()}
+    rows, batch_size = shape.rows, shape.batch_size
+    data = gd.Stream(np.arange(rows), block_bytes=64) if shape.extra == "streamed" else np.arange(rows)
+    options = {"batch_size": batch_size, "reduction": "sum", "stop": (), "key": key(seed)}
     epoch = -(-rows // batch_size)
     runs = gd.sweep(
         lambda visits, batch: -jnp.sum(visits[batch]),
@@ -267,7 +338,7 @@ def test_each_row_is_used_once_an_epoch(rows, batch_size, sampling, many, stream
         gd.GradientDescent(1),
         data=data,
         epochs=3,
-        seeds=30 if many and not streamed else 2,
+        seeds=30 if shape.extra == "many" else 2,
         record_every=epoch,
         record_params=True,
         **options,
@@ -275,29 +346,30 @@ def test_each_row_is_used_once_an_epoch(rows, batch_size, sampling, many, stream
     np.testing.assert_array_equal(runs.history["params"], np.broadcast_to(np.arange(4)[:, None], (len(runs), 4, rows)))
 
 
-@examples(4)
-@given(
-    cases(
-        rule=["GradientDescent", "Momentum", "FastGradient", "AMSGrad", "optax", *SEARCHES],
-        dtype=["float32", "float64"],
-        batch_size=[None, None, None, 11],
-        steps=[3000],
-        stop=[None, gd.GradNorm(1e-4), gd.GradNorm(0.05)],
-    )
+@shapes(
+    rule=["GradientDescent", "Momentum", "FastGradient", "AMSGrad", "optax", *SEARCHES],
+    dtype=["float32", "float64"],
+    batch_size=[None],
+    record_every=[0],
+    criterion=["default", "default", "fine gradient", "gradient"],
 )
-def test_converged_means_that_the_gradient_is_small(case):
-    runs = case.solve(gd.sweep, gd.Axis("lr", [1e-9, 0.05, 0.3, 30]), seeds=8)
+@examples()
+@given(numbers)
+def test_converged_means_that_the_gradient_is_small(shape, numbers):
+    case = shape.having(numbers | {"steps": 3000})
+    runs = case.solve(gd.sweep, gd.Axis("lr", [1e-9, case.lr, 0.3, 30]), seeds=4)
     converged = runs[runs.status == gd.Status.CONVERGED]
-    assume(len(converged))
     tolerance = {"float32": 1e-3, "float64": 1e-7}[case.dtype] if case.stop is None else case.stop.tol + 1e-6
     for run in converged:
         assert np.linalg.norm(case.slope_at(run.params)) <= tolerance
 
 
-@examples(4)
-@given(cases(rule=RULES | SEARCHES, stop=[None, (), gd.Plateau(2), gd.StepSize(0.02), gd.GradNorm(0.1)]))
-def test_what_is_reported_belongs_to_the_params(case):
-    for run in case.solve(gd.sweep, gd.Axis("lr", [0, 0.1, 5, 1e3]), seeds=7):
+@shapes(rule=RULES | SEARCHES, criterion=["default", "none", "plateau", "step", "gradient"])
+@examples()
+@given(numbers, st.floats(1, 1e4))
+def test_what_is_reported_belongs_to_the_params(shape, numbers, large):
+    case = shape.having(numbers)
+    for run in case.solve(gd.sweep, gd.Axis("lr", [0, case.lr, 5, large]), seeds=2):
         assert np.isfinite(flat(run.params, np)).all()
         case.assert_close(run.aux, flat(run.params, np))
         if (loss := case.loss_at(run.params, case.data) + case.penalty_at(run.params)) < 1e30:

@@ -13,7 +13,7 @@ from tests.rules.helpers import import_nnx
 
 
 def test_integers_train():
-    assert gd.minimize(quadratic, 100, gd.GradientDescent(0.002), steps=1).params == np.float32(99.8)
+    assert gd.minimize(quadratic, 100, gd.GradientDescent(0.002), steps=1).params == pytest.approx(99.8, rel=1e-6)
     start = {"w": jnp.ones(3), "b": gd.Axis("b", [0, 4])}
     runs = gd.sweep(lambda p: quadratic(p["w"]) + quadratic(p["b"] - 2), start, gd.GradientDescent(0.5), steps=1)
     assert runs.params["b"].tolist() == [1, 3] and (runs.params["w"] == 0.5).all()

@@ -15,6 +15,7 @@ from gdjax.engine.job import Job
 from gdjax.pytree import PyTree, one_run, real_dtype
 from gdjax.rules import Frozen, Grouped, Muon, Schedule
 from gdjax.rules.base import Rule, State
+from gdjax.rules.optax_bridge import fitted_to
 from gdjax.rules.selection import is_function
 from gdjax.rules.skeleton import Skeleton
 from gdjax.rules.term import Term
@@ -45,6 +46,7 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job
     uses = {"A start function": is_function(call.start), "The batch order": shuffles, "has_key=True": call.has_key}
     streams = settings.streams_of(call, uses)
     origin, signature = _origin_of(call, streams, rule, dynamic)
+    rule = fitted_to(signature.x, rule)
     budget = settings.budget_of(call, sampler, rule)
 
     start = (

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
 from gdjax.analysis.surface import Options, Sheet, Surface
+from gdjax.compile.options import COMPILER_OPTIONS
 from gdjax.pytree import PyTree, as_count
 from gdjax.rules import GradientDescent, Rule
 from gdjax.rules.optax_bridge import as_rule
@@ -67,7 +68,9 @@ def measure_cost(surface: Surface, rule: Rule, rows: int) -> StepCost:
 
     x, batch = jax.tree.map(shape_of, surface.trainable), surface.batch_like(rows)
     state = jax.eval_shape(rule.init, x)
-    traced = jax.jit(step, donate_argnums=(1, 2)).trace(surface.sheet(rows), x, state, batch)
+    traced = jax.jit(step, donate_argnums=(1, 2), compiler_options=COMPILER_OPTIONS).trace(
+        surface.sheet(rows), x, state, batch
+    )
     jaxpr, compiled = traced.jaxpr.jaxpr, traced.lower().compile()
     memory: Any = compiled.memory_analysis()
     open_loops = any(eqn.primitive.name == "while" for eqn in equations(jaxpr))
@@ -79,7 +82,9 @@ def _flops(jaxpr: Any) -> float:
     """XLA's count, taken before it hands products to libraries whose work it does not count."""
     consts, inputs = ([shape_of(var.aval) for var in group] for group in (jaxpr.constvars, jaxpr.invars))
     lowered = jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr)).trace(consts, *inputs).lower()
-    counts: Any = lowered.cost_analysis() or lowered.compile().cost_analysis()  # some backends count only once compiled
+    counts: Any = (
+        lowered.cost_analysis() or lowered.compile(COMPILER_OPTIONS).cost_analysis()
+    )  # some backends count only once compiled
     return max(float(counts.get("flops", 0)), 0)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from gdjax.analysis.surface import Options, Sheet, Surface, generator
+from gdjax.compile.options import jit
 from gdjax.pytree import PyTree, as_count
 
 DRAWS = 200
@@ -91,7 +92,7 @@ def measure_noise(
     surface: Surface, rng: np.random.Generator, sizes: list[int] | None, sampling: str, draws: int
 ) -> GradientNoise:
     full, rows, replace = surface.finite_gradient(), surface.rows, sampling == "replacement"
-    surface.check_reduction()
+    surface.check_reduction(1)
     sizes = sizes or [size for size in (1, 4, 16, 64, 256) if size <= rows]
     unit, squares = float(abs(full).max()) or 1.0, []  # squares of a tiny or huge gradient would leave float32's range
     for size in sizes:
@@ -107,7 +108,7 @@ def measure_noise(
     return GradientNoise(np.array(sizes), variance, error, float(full @ full), rows, sampling)
 
 
-@jax.jit
+@jit
 def _squared_errors(sheet: Sheet, x: Array, data: PyTree, picks: Array, scale: Array, target: Array) -> Array:
     def one(rows: Array) -> Array:
         grad = sheet.value_and_grad(x, jax.tree.map(lambda a: a[rows], data))[1]

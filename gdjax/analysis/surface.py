@@ -12,14 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gdjax.api.tracer import LossTracer
+from gdjax.compile.options import jit
 from gdjax.data.arrays import as_arrays, count_rows, first_nonfinite
-from gdjax.data.chunks import chunk_sizes, over_chunks, rows_of
+from gdjax.data.chunks import rows_of
 from gdjax.data.source import Source
 from gdjax.pytree import PyTree, Record, as_count, is_key, static
 from gdjax.rules.search.flat import flatten, unflatten
 from gdjax.rules.skeleton import Skeleton
-from gdjax.run.tracing import Traced, trace
-from gdjax.solve.additivity import Trial, trial_rows
+from gdjax.run.objective import Inputs, Loss
+from gdjax.run.second_order import hessian_product
+from gdjax.run.tracing import shape_of
+from gdjax.solve.functions import Args, Dynamic, Signature
+
+_flatten = jit(flatten)
 
 
 class Options(TypedDict, total=False):
@@ -32,28 +38,18 @@ class Options(TypedDict, total=False):
 
 
 class Sheet(Record):
-    """The loss on a fixed number of rows. Being traced, it finds its compiled programs again by what it computes."""
+    """The loss of the vector on a fixed number of rows. Being traced, it finds its compiled programs again."""
 
-    traces: dict[int, Traced]  # (vector, batch) -> (value,), by rows; 0 rows means no data
+    loss: Loss
     chunk: int | None = static()
-    reduction: str = static()
 
-    def total(self, measure: Callable[[Callable[[Array], Array]], PyTree], batch: PyTree) -> PyTree:
-        """`measure(loss)` for any measure that is linear in the loss, taken a chunk of rows at a time."""
-
-        def part(rows: PyTree, first: Any) -> tuple[PyTree, None]:
-            traced = self.traces[0 if rows is None else rows_of(rows)]
-            return measure(lambda x: traced(x, rows)[0]), None
-
-        return over_chunks(part, batch, self.chunk, self.reduction)[0]
-
-    @jax.jit
+    @jit
     def value_and_grad(self, x: Array, batch: PyTree) -> tuple[Array, Array]:
-        return self.total(lambda loss: jax.value_and_grad(loss)(x), batch)
+        return self.loss.value_and_grad(x, Inputs([], None), batch, self.chunk)
 
-    @jax.jit
+    @jit
     def hessian_times(self, x: Array, v: Array, batch: PyTree) -> Array:
-        return self.total(lambda loss: jax.jvp(jax.grad(loss), (x,), (v,))[1], batch)
+        return hessian_product(lambda x: self.value_and_grad(x, batch)[1], x, v)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +95,7 @@ class Surface:
     @functools.cached_property
     def x(self) -> np.ndarray:
         """The parameters that train, as one vector."""
-        return np.asarray(jax.jit(flatten)(self.trainable))
+        return np.asarray(_flatten(self.trainable))
 
     @property
     def rows(self) -> int:
@@ -112,9 +108,7 @@ class Surface:
 
     @functools.cached_property
     def whole(self) -> Sheet:
-        if self.chunk_size is not None and self.chunk_size < self.rows:
-            self.check_reduction()
-            self._check_chunks()
+        self.check_reduction(self.chunk_size or self.rows)
         return self.sheet(self.rows)
 
     def on_rows(self, rows: Any) -> Surface:
@@ -135,12 +129,9 @@ class Surface:
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), self.data)
 
     def sheet(self, rows: int) -> Sheet:
-        def loss(vector: Array, batch: PyTree) -> tuple[Array]:
-            return (self.call(unflatten(vector, self.trainable), batch).astype(vector.dtype),)
-
-        sizes = chunk_sizes(rows, self.chunk_size)
-        traces = {size: trace(loss, self.x, self.batch_like(size), differentiated=True) for size in sizes}
-        return Sheet(traces, self.chunk_size, self.reduction)
+        tracer = self._tracer(min(rows, self.chunk_size or rows))
+        tracer.add_step(self.batch_like(rows), self.chunk_size)
+        return Sheet(tracer.loss(self.reduction), self.chunk_size)
 
     def params_at(self, point: np.ndarray) -> PyTree:
         x = unflatten(jnp.asarray(point, self.x.dtype), self.trainable)
@@ -164,28 +155,17 @@ class Surface:
             raise ValueError(f"The {'gradient' if np.isfinite(value) else 'loss'} is not finite at params: {cause}.")
         return grad
 
-    def check_reduction(self) -> None:
-        """Splitting rows scales a gradient wrongly if a sum was declared a mean, or the reverse."""
-        one, two, three = self._losses([np.tile(np.arange(min(self.rows, 4)), n) for n in (1, 2, 3)]).tolist()
-        adds_up = abs(three - 2 * two + one) < 0.02 * abs(two - one) and abs(two - one) > 0.02 * abs(one)
-        if self.reduction == "mean" and adds_up:
-            raise ValueError("reduction is 'mean', but the loss is a sum over rows. Pass 'sum'.")
-        if self.reduction == "sum" and abs(two - 2 * one) > 0.04 * abs(one):
-            raise ValueError("reduction is 'sum', but the loss does not double on doubled rows. Write it as a mean.")
+    def check_reduction(self, size: int) -> None:
+        """A batch's gradient is scaled wrongly if a sum was declared a mean, or the reverse."""
+        if size < self.rows:
+            self._tracer(size).check_reduction(self.batch_like(self.rows), size, self.reduction)
 
-    def _check_chunks(self) -> None:
-        first, second = np.split(both := trial_rows(self.rows), 2)
-        losses = self._losses([first, second, np.tile(first, 2), both])
-        trial = Trial._make([*losses.tolist(), float(jnp.finfo(losses.dtype).eps)])
-        if np.isfinite(trial.joined) and not trial.adds_up(self.reduction):
-            raise ValueError(
-                f"The loss of many rows is not the {self.reduction} of the losses of their parts, so chunk_size would "
-                "change it. Leave that out."
-            )
+    def _tracer(self, rows: int) -> LossTracer:
+        def loss(vector: Array, batch: PyTree = None) -> tuple[Array, None]:
+            return self.call(unflatten(vector, self.trainable), batch).astype(vector.dtype), None
 
-    def _losses(self, picks: list[np.ndarray]) -> np.ndarray:
-        batches = [self.on_rows(rows).data for rows in picks]
-        return np.asarray(jax.jit(lambda x, batches: [self.call(x, b) for b in batches])(self.trainable, batches))
+        signature = Signature(Skeleton.of(self.x), shape_of(self.x), [], Args({}, Dynamic.NONE), None)
+        return LossTracer(loss, signature, self.batch_like(rows))
 
 
 def generator(key: Array | None) -> np.random.Generator:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -57,6 +58,9 @@ class Batches(Source):
         self.rows = (count - 1) * self.batch_size + min(rows_of(last), self.batch_size)
 
     def read(self, order: Order, epoch: int, first: int, count: int) -> PyTree:
+        epoch_length = math.ceil(self.rows / self.batch_size)
+        if order.sampler.batch_size > self.batch_size:  # all the rows at once, for a loss that cannot be split
+            count = epoch_length
         position, batches = self._cursors.pop(order, (None, None))
         if position != (epoch, first):
             batches = itertools.islice(itertools.chain(self._cleaned(epoch), [None]), first, None)
@@ -66,7 +70,7 @@ class Batches(Source):
                 batch = self._expected(next(batches, None), index, epoch, min(size, self.rows - index * size))
                 for rows, new in zip(jax.tree.leaves(block), jax.tree.leaves(batch)):
                     rows[(index - first) * size :][: len(new)] = new
-            if first + count == order.sampler.steps_per_epoch and next(batches, None) is not None:
+            if first + count == epoch_length and next(batches, None) is not None:
                 raise SourceError(f"Batch {first + count:,} of epoch {epoch} is one more than data had at first.")
         self._cursors[order] = (epoch, first + count), batches
         return block

@@ -40,38 +40,50 @@ def even_chunk(rows: int, limit: int) -> int:
     return next((rows // count for count in range(fewest, min(2 * fewest, fewest + 4096)) if rows % count == 0), limit)
 
 
+def added(a: PyTree, b: PyTree) -> PyTree:
+    return jax.tree.map(jnp.add, a, b)
+
+
 def over_chunks(
-    function: Callable[[PyTree, Any], tuple[PyTree, PyTree]], data: PyTree, chunk: int | None, reduction: str
+    function: Callable[[PyTree, Any], tuple[PyTree, PyTree]],
+    data: PyTree,
+    chunk: int,
+    combine: Callable[[PyTree, PyTree], PyTree] = added,
+    start: PyTree = None,
+    recomputed: bool = False,
 ) -> tuple[PyTree, PyTree]:
-    """`function(data, None)` from its values on chunks.
+    """Calls `function(rows, first_row)`, which returns (totals, each), on every chunk.
 
-    `function(rows, first_row)` returns (totals, each). Totals are combined by `reduction`; the arrays in `each`
-    have one entry a row and are joined.
+    Totals are combined, from `start` or from zeros. The arrays in `each` have one entry a row and are joined.
+    If `recomputed`, a derivative in reverse mode stores nothing of a chunk.
     """
-    if data is None or chunk is None or (rows := rows_of(data)) <= chunk:
-        return function(data, None)
+    rows = rows_of(data)
 
-    def part(first: Array | int, size: int) -> tuple[PyTree, PyTree]:
-        totals, each = function(rows_at(data, first, size), first)
-        return share_of(totals, size, rows, reduction), each
+    def part(size: int) -> Callable[[Any], tuple[PyTree, PyTree]]:
+        def on_rows(first: Any) -> tuple[PyTree, PyTree]:
+            return function(rows_at(data, first, size), first)
+
+        return jax.checkpoint(on_rows, prevent_cse=False) if recomputed else on_rows
 
     def add(sums: PyTree, first: Array) -> tuple[PyTree, PyTree]:
-        totals, each = part(first, chunk)
-        return jax.tree.map(jnp.add, sums, totals), each
+        totals, each = part(chunk)(first)
+        return combine(sums, totals), each
 
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: part(0, chunk)[0]))
-    sums, each = jax.lax.scan(add, zeros, jnp.arange(rows // chunk, dtype=jnp.int32) * chunk)
+    if start is None:
+        start = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: part(chunk)(0)[0]))
+    sums, each = jax.lax.scan(add, start, jnp.arange(rows // chunk, dtype=jnp.int32) * chunk)
     each = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), each)
     if rest := rows % chunk:
-        totals, last = part(rows - rest, rest)
-        return jax.tree.map(jnp.add, sums, totals), jax.tree.map(lambda *a: jnp.concatenate(a), each, last)
+        totals, last = part(rest)(rows - rest)
+        return combine(sums, totals), jax.tree.map(lambda *a: jnp.concatenate(a), each, last)
     return sums, each
 
 
-def share_of(totals: PyTree, size: int, rows: int, reduction: str) -> PyTree:
-    """What a chunk of `size` rows adds to the totals over all `rows`."""
-    return jax.tree.map(lambda total: (size / rows if reduction == "mean" else 1) * inexact(total), totals)
+def widened(tree: PyTree) -> PyTree:
+    """With at least 32 bits in each float, to add up in."""
 
+    def wide(leaf: Any) -> Array:
+        array = jnp.asarray(leaf)
+        return array.astype(real_dtype(array) if jnp.issubdtype(array.dtype, jnp.floating) else array.dtype)
 
-def inexact(array: Array) -> Array:
-    return array if jnp.iscomplexobj(array) else array.astype(real_dtype(array))
+    return jax.tree.map(wide, tree)

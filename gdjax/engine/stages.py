@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from gdjax.engine.job import Job
 from gdjax.pytree import PyTree
 from gdjax.run import passes
 from gdjax.run.loop import Loop
+from gdjax.run.objective import Inputs
 from gdjax.run.outcome import conclude, last_review_due, needs_final_pass
 from gdjax.run.problem import Origin, Problem
 from gdjax.run.step import Run, begin, review
@@ -65,6 +67,10 @@ def can_share_passes(problem: Problem) -> bool:
     form = problem.form
     if problem.data is None or problem.streamed or form.pass_chunk is None or form.has_aux:
         return False
+    losses = filter(None, (problem.loss, problem.reported_loss))
+    splits = [loss.split_of(Inputs([], None), problem.data, form.pass_chunk, gradient=True) for loss in losses]
+    if any(split and split.pullbacks > 1 for split in splits):  # it takes more than one pass
+        return False
     checks_by_pass = problem.replace(data=Streamed.like(problem.data)).reviews_by_pass
     measures_data = bool(problem.metrics) and problem.val_data is None
     return not checks_by_pass and not measures_data and (form.sampler is not None or problem.knows_loss)
@@ -79,17 +85,18 @@ def stages_of(job: Job, shares_passes: bool) -> Stages:
     def blocks_of(sampler: Sampler) -> tuple[int, int] | None:
         return (source.block_length(sampler), sampler.batch_size) if source else None
 
-    def totals(point: Callable[..., Any]) -> Stage:
-        return Stage(_add_up, (point,), blocks_of(job.pass_order.sampler) if source else None)
+    def after_pass(function: Callable[[Tile], PyTree], point: Callable[..., passes.Pass]) -> Stage:
+        sums = Stage(_add_up, (point,), blocks_of(job.pass_order.sampler) if source else None)
+        return Stage(_with_totals, (function, point), totals=sums)
 
     if form.sampler is None:
-        advance = Stage(_advance, totals=totals(passes.for_step))
+        advance = after_pass(_advance, passes.for_step)
     else:
         advance = Stage(_advance, block=blocks_of(form.sampler))
     reads = not problem.knows_loss or form.has_aux or form.keep
-    concluding = Stage(_conclude, totals=totals(passes.for_report) if reads else None) if measured else None
-    reviewing = Stage(_review, totals=totals(passes.for_review)) if problem.reviews_by_pass else None
-    return Stages(advance, BEGIN, concluding, reviewing)
+    concluding = after_pass(_conclude, passes.for_report) if reads else Stage(_conclude)
+    reviewing = after_pass(_review, passes.for_review) if problem.reviews_by_pass else None
+    return Stages(advance, BEGIN, concluding if measured else None, reviewing)
 
 
 def _begin(tile: Tile) -> PyTree:
@@ -118,12 +125,23 @@ def _review(tile: Tile) -> PyTree:
     return tile.loop.lift(check)(tile.loop.problem, tile.run)
 
 
-def _add_up(tile: Tile, point: Callable[..., passes.OnRows]) -> PyTree:
+def _add_up(tile: Tile, point: Callable[..., passes.Pass]) -> PyTree:
     def add_up(problem: Problem, run: Run) -> PyTree:
         _, clock, first_row, chunks, _ = tile.controls
         return passes.block_totals(problem, point(problem, run, clock), first_row, chunks)
 
     return tile.loop.lift(add_up)(tile.loop.problem, tile.run)
+
+
+def _with_totals(tile: Tile, function: Callable[[Tile], PyTree], point: Callable[..., passes.Pass]) -> PyTree:
+    """`function`, with the sums of a pass turned into the losses and gradient that they give."""
+
+    def finished(problem: Problem, run: Run) -> PyTree:
+        return point(problem, run, tile.controls.clock).finished(problem.data.totals)
+
+    problem = tile.loop.problem
+    data = problem.data.replace(totals=tile.loop.lift(finished)(problem, tile.run))
+    return function(tile._replace(loop=dataclasses.replace(tile.loop, problem=problem.replace(data=data))))
 
 
 BEGIN = Stage(_begin)

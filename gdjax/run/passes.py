@@ -1,69 +1,82 @@
-"""A pass over the data in several calls: what one block adds to it, and the point that it is made at."""
+"""A pass over the data in several calls: what one block adds to it, and what follows from the total."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax.data.chunks import batch_at, rows_at, rows_of, share_of
+from gdjax.data.chunks import added, batch_at, rows_at, rows_of
 from gdjax.data.source import Totals, whole
 from gdjax.pytree import PyTree
 from gdjax.run.measure import GRADIENT_SIZES, tested_loss
-from gdjax.run.objective import Inputs
+from gdjax.run.objective import Inputs, Loss
 from gdjax.run.outcome import last_reviewed, reported_names, reported_point
 from gdjax.run.problem import Problem
 from gdjax.run.step import Run, move, solution
 
-OnRows = Callable[[PyTree, Array], Totals]  # of some rows and the number of the first
+
+class Pass(NamedTuple):
+    """The point that a pass is made at, and the losses that it evaluates there."""
+
+    problem: Problem
+    x: PyTree
+    inputs: Inputs
+    differentiated: Loss | None
+    reported: Loss | None = None  # with its aux
+
+    def sums(self, rows: PyTree, first: Array) -> Totals:
+        """What the chunk that starts at row `first` adds."""
+        given = self.x, self.inputs, self.problem.data, self.problem.form.pass_chunk
+        return Totals(
+            self.differentiated and self.differentiated.sums(*given, True, rows, first),
+            self.reported and self.reported.sums(*given, False, rows, first),
+        )
+
+    def finished(self, sums: Totals) -> Totals:
+        """The losses, the gradient and aux, from the total of `sums` over all the chunks."""
+        given = self.x, self.inputs, self.problem.data, self.problem.form.pass_chunk
+        return Totals(
+            self.differentiated and self.differentiated.from_sums(*given, True, sums.value_and_grad),
+            self.reported and self.reported.from_sums(*given, False, sums.value_and_aux),
+        )
 
 
-def for_step(problem: Problem, run: Run, clock: Array) -> OnRows:
+def for_step(problem: Problem, run: Run, clock: Array) -> Pass:
     """What the next full-batch step will ask for."""
-    x, inputs = move(problem, run, clock + 1).x, problem.inputs(run.riders, clock + 1)
-    return lambda rows, first: Totals(problem.loss.value_and_grad(x, inputs.for_chunk(first), rows, None), None)
+    return Pass(problem, move(problem, run, clock + 1).x, problem.inputs(run.riders, clock + 1), problem.loss)
 
 
-def for_review(problem: Problem, run: Run, clock: Array) -> OnRows:
+def for_review(problem: Problem, run: Run, clock: Array) -> Pass:
     return _measuring(problem, solution(problem, run), problem.inputs(run.riders), problem.form.needs)
 
 
-def for_report(problem: Problem, run: Run, clock: Array) -> OnRows:
+def for_report(problem: Problem, run: Run, clock: Array) -> Pass:
     x = reported_point(problem, last_reviewed(problem, run))[0]
     return _measuring(problem, x, problem.inputs(run.riders), reported_names(problem))
 
 
-def block_totals(problem: Problem, on_rows: OnRows, first_row: Array, length: Array) -> Totals:
-    """The share of the totals from `length` chunks, or those that are left, starting at `first_row`."""
+def block_totals(problem: Problem, one_pass: Pass, first_row: Array, length: Array) -> Totals:
+    """The sums of `length` chunks, or of those that are left, starting at `first_row`."""
     data, rows = problem.data, rows_of(whole(problem.data))
     size = min(rows, problem.form.pass_chunk or rows)
     count = jnp.minimum((rows - first_row) // size, length)
 
     def part(index: Array, kept: int) -> Totals:
         batch = batch_at(data.block, index, kept) if problem.streamed else rows_at(data, first_row + index * size, kept)
-        return share_of(on_rows(batch, first_row + index * size), kept, rows, problem.loss.reduction)
-
-    def add(kept: int, index: Array, sums: Totals) -> Totals:
-        return jax.tree.map(jnp.add, sums, part(index, kept))
+        return one_pass.sums(batch, first_row + index * size)
 
     sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: part(count, size)))
-    sums = lax.fori_loop(0, count, lambda index, sums: add(size, index, sums), sums)
+    sums = lax.fori_loop(0, count, lambda index, sums: added(sums, part(index, size)), sums)
     if not rows % size:
         return sums
-    return lax.cond(count < length, lambda: add(rows % size, count, sums), lambda: sums)
+    return lax.cond(count < length, lambda: added(sums, part(count, rows % size)), lambda: sums)
 
 
-def _measuring(problem: Problem, x: PyTree, inputs: Inputs, names: Any) -> OnRows:
+def _measuring(problem: Problem, x: PyTree, inputs: Inputs, names: Any) -> Pass:
     tested, reported = tested_loss(problem), problem.reported_loss or problem.loss
     with_gradient = any(name in names for name in GRADIENT_SIZES)
     with_value = not with_gradient or "aux" in names or tested is not reported
-
-    def on_rows(rows: PyTree, first: Array) -> Totals:
-        given = x, inputs.for_chunk(first), rows
-        gradient = tested.value_and_grad(*given, None) if with_gradient else None
-        return Totals(gradient, reported.part(*given, rows_of(whole(problem.data))) if with_value else None)
-
-    return on_rows
+    return Pass(problem, x, inputs, tested if with_gradient else None, reported if with_value else None)

@@ -16,7 +16,6 @@ import numpy as np
 from gdjax.data.arrays import as_array
 from gdjax.pytree import Column, PyTree, is_key, one_run
 from gdjax.rules.skeleton import Rides, Skeleton
-from gdjax.run.objective import batch_name
 from gdjax.run.tracing import Traced, shape_of, trace
 
 T = TypeVar("T")
@@ -128,37 +127,6 @@ def scalar_loss(loss: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[
         return value, aux
 
     return checked
-
-
-def trace_loss(
-    loss: Callable[..., Any], signature: Signature, batches: Iterable[PyTree], known: Mapping[str, Traced] | None = None
-) -> dict[str, Traced]:
-    traces = dict(known or {})
-    for batch in batches:
-        if (name := batch_name(batch)) not in traces:
-            seen = any(traced.code.derivative for traced in traces.values())  # one shape shows an edited derivative
-            try:
-                traces[name] = signature.trace(loss, batch, differentiated=not seen)
-            except Exception as error:
-                if traces:
-                    error.add_note(
-                        f"The loss works on the first shape of batch, but not on {name}. It must take any number "
-                        "of rows: it is also given an epoch's short last batch, and chunks of all the data."
-                    )
-                elif isinstance(error, TypeError):
-                    error.add_note(_how_it_is_called(signature, batch))
-                raise
-    return traces
-
-
-def _how_it_is_called(signature: Signature, batch: PyTree) -> str:
-    names = [*signature.args.keywords(signature.args.shapes), *["key"] * (signature.key is not None)]
-    given = ", ".join(["params", *["batch"] * (batch is not None), *(f"{name}=..." for name in names)])
-    shapes = jax.tree.map(lambda like: f"{like.dtype}{list(like.shape)}", batch)
-    return (
-        f"gdjax calls loss({given}){'' if batch is None else f', where batch is {shapes}'}. A batch comes from data=, "
-        "other keywords from args=, and key= from has_key=True. For a table's columns by name, pass dict(table)."
-    )
 
 
 def trace_metric(name: str, metric: Callable[..., Any], signature: Signature, data: PyTree) -> Traced:

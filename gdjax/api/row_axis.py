@@ -332,7 +332,9 @@ def _constant(whole: Any, chunk: Any) -> Value:
 
 def _same_parameters(eqn: Any, other: Any) -> bool:
     def comparable(value: Any) -> Any:
-        return closed_fingerprint(value) if hasattr(value, "eqns") else None if callable(value) else value
+        if hasattr(value, "eqns"):
+            return closed_fingerprint(value)
+        return None if callable(value) else repr(value)  # NaN differs from itself
 
     names = eqn.params.keys() - SHAPE_PARAMETERS
     return all(comparable(eqn.params[name]) == comparable(other.params[name]) for name in names)

@@ -54,7 +54,7 @@ class RowFunction:
         """The power of the number of rows that the loss grows with: 0 for a mean and 1 for a sum. None if unknown."""
 
         def find() -> float | None:
-            graph = self._graph(size)
+            graph = self._graph(size if size > 1 else self._few)
             loss = graph.nodes[graph.outputs[0]]
             return loss.growth if "rows" in loss.sources and loss.value.form is not Form.COUPLED else None
 
@@ -98,16 +98,30 @@ class RowFunction:
             for array in self.whole.consts
         )
 
+    @property
+    def _few(self) -> int:
+        """Stands in for one row, which JAX may trace differently since an axis of length 1 broadcasts."""
+        return 3 if self.rows == 2 else 2
+
+    def _cut(self, size: int, with_aux: bool) -> _Cut:
+        try:
+            return _Cut(self._graph(size), self.whole.code, with_aux)
+        except Coupled:
+            if size > 1:
+                raise
+            cut = _Cut(self._graph(self._few), self.whole.code, with_aux)  # for the row repeated
+            if cut.has_custom_vjp:  # which would be given only a part of that row's cotangent
+                raise
+            return cut
+
     def _graph(self, size: int) -> Graph:
-        # An axis of length 1 broadcasts, and JAX traces it differently, so a lone row is repeated.
-        size = size if size > 1 else 3 if self.rows == 2 else 2
         sources = [""] * len(self._patterns) + list(self.sources)
         patterns = list(self._patterns) + [Form.COUPLED] * len(self.sources)
         return Graph(self.whole.code.jaxpr, self._traced(size).code.jaxpr, self.rows, size, sources, patterns)
 
     def _split(self, chunk: int, name: str, with_aux: bool, gradient: bool) -> tuple[Split, dict[str, Part]]:
         sizes = chunk_sizes(self.rows, chunk)
-        cuts = [_Cut(self._graph(size), self.whole.code, with_aux) for size in sizes]
+        cuts = [self._cut(size, with_aux) for size in sizes]
         if len({(*map(tuple, cut.passes), tuple(cut.joined)) for cut in cuts}) > 1:
             raise Coupled("takes other steps for other numbers of rows")
         cut = cuts[0]
@@ -204,10 +218,14 @@ class _Cut:
         if any(curved.values()):
             # The cotangent is then applied after the pullback, which a custom_vjp may not be linear in.
             is_complex = any(jnp.issubdtype(nodes[node].aval.dtype, jnp.complexfloating) for node in self._moving)
-            if is_complex or any(has_custom_vjp(operation.eqn) for operation in self.within):
+            if is_complex or self.has_custom_vjp:
                 return None
         roles = {node: Role.CURVED if flag else Role.LINEAR for node, flag in curved.items()}
         return tuple(roles.get(node, Role.FIXED) for node in self.statistics)
+
+    @property
+    def has_custom_vjp(self) -> bool:
+        return any(has_custom_vjp(operation.eqn) for operation in self.within)
 
     @functools.cached_property
     def _moving(self) -> list[int]:

@@ -98,10 +98,10 @@ class LossTracer:
         growth = self.of_rows(data).growth(size)
         if reduction == "mean" and growth == 1:
             raise ValueError(
-                "The loss is a sum over rows, but reduction is 'mean'. Pass reduction='sum', or take a mean."
+                "reduction is 'mean', but the loss is a sum over rows. Pass reduction='sum', or take a mean."
             )
         if reduction == "sum" and growth == 0:
-            raise ValueError("The loss is not a sum over rows, but reduction is 'sum'. Pass reduction='mean'.")
+            raise ValueError("reduction is 'sum', but the loss is not a sum over rows. Pass reduction='mean'.")
 
 
 def _how_it_is_called(signature: Signature, batch: PyTree) -> str:

@@ -126,6 +126,25 @@ def test_chunks_and_aux_change_nothing():
     assert ends(found) == pytest.approx(dense, rel=1e-4)
 
 
+def test_chunks_of_a_weighted_mean_with_a_regularizer():
+    def loss(w, batch):
+        return jnp.average((batch[0] @ w) ** 2, weights=batch[1] ** 2) + w @ w
+
+    dense = np.linalg.eigvalsh(2 * (X.T * Y**2) @ X / (Y @ Y) + 2 * np.eye(3))
+    found = analysis.curvature(loss, np.ones(3), (X, Y), key=KEY, chunk_size=16)
+    assert ends(found) == pytest.approx(dense[[0, -1]], rel=1e-4)
+
+
+def test_a_loss_with_a_custom_vjp():
+    @jax.custom_vjp
+    def exponential(x):
+        return jnp.exp(x)
+
+    exponential.defvjp(lambda x: (exponential(x),) * 2, lambda y, g: (g * y,))
+    found = analysis.curvature(lambda x: exponential(x).sum(), np.array([0.5, 1, 2]), key=KEY)
+    assert ends(found) == pytest.approx(np.exp([0.5, 2]), rel=1e-2)
+
+
 def test_a_changed_global_is_seen():
     weight = 1.0
 
@@ -146,8 +165,8 @@ def test_a_changed_global_is_seen():
         (summed, {"batch_size": 4}, "Unknown keyword 'batch_size'"),
         (summed, {"chunk_size": 16}, "the loss is a sum over rows"),
         (lambda w, b: summed(w, b) + w @ w, {"chunk_size": 16}, "the loss is a sum over rows"),
-        (lambda w, b: summed(w, b) + w @ w, {"chunk_size": 16, "reduction": "sum"}, "does not double"),
-        (lambda w, b: problems.squared_error(w, b) ** 0.5, {"chunk_size": 16}, "chunk_size would change it"),
+        (problems.squared_error, {"chunk_size": 16, "reduction": "sum"}, "not a sum over rows"),
+        (lambda w, b: jnp.median((b[0] @ w) ** 2), {"chunk_size": 16}, "chunk_size would change it"),
         (summed, {"data": gd.Stream((X, Y))}, "Pass a sample"),
         (summed, {"data": (X, Y[1:])}, "same first axis"),
         (summed, {"data": (X, np.where(np.arange(50) == 7, np.nan, Y))}, r"data\[1\] has a NaN .* row 7"),

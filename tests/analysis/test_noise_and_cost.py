@@ -33,7 +33,7 @@ def test_a_summed_loss_has_the_same_critical_batch_size_at_any_scale():
     mean = analysis.gradient_noise(problems.squared_error, W, (X, Y), **options)
     total = analysis.gradient_noise(summed, W, (X, Y), reduction="sum", **options)
     assert total.critical_batch_size == pytest.approx(mean.critical_batch_size, rel=1e-4)
-    with pytest.raises(ValueError, match="Pass 'sum'"):
+    with pytest.raises(ValueError, match="Pass reduction='sum'"):
         analysis.gradient_noise(summed, W, (X, Y), **options)
 
 

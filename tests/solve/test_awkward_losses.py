@@ -38,13 +38,13 @@ def test_a_penalty_on_a_summed_loss_does_not_depend_on_the_batch_size(term, opti
     np.testing.assert_allclose(runs.params, optimum, rtol=1e-3)
 
 
-def test_a_loss_that_is_no_mean_of_its_parts_is_not_split():
+def test_a_loss_that_is_no_mean_of_its_parts():
     def root_mean_square(w, y):
         return jnp.sqrt(jnp.mean((w - y) ** 2))
 
     y = np.repeat([1.0, 9.0], 2048)
-    with pytest.raises(ValueError, match="chunk_size would change its gradient"):
-        gd.minimize(root_mean_square, 0.0, data=y, chunk_size=100)
+    step = gd.minimize(root_mean_square, 0.0, GD(1), data=y, chunk_size=100, steps=1)
+    np.testing.assert_allclose(step.params, 5 / 41**0.5, rtol=1e-5)
     result = gd.minimize(root_mean_square, 0.0, GD(0), data=y, val_data=y, batch_size=8, steps=1, key=key())
     np.testing.assert_allclose([result.loss, result.val_loss], 41**0.5, rtol=1e-5)
 
@@ -56,7 +56,9 @@ def test_a_coupled_loss_on_too_many_rows_needs_a_chunk_size():
     options = {"data": np.linspace(0, 1, 100_000), "batch_size": 50, "steps": 1, "key": key()}
     with pytest.raises(ValueError, match="chunk_size=50"):
         gd.minimize(pairwise, 0.0, GD(0), **options)
-    assert gd.minimize(pairwise, 0.0, GD(0), chunk_size=50, **options).loss == pytest.approx(np.log(2500), rel=1e-4)
+    with pytest.warns(UserWarning, match="the mean of the losses of chunks of 50"):
+        result = gd.minimize(pairwise, 0.0, GD(0), chunk_size=50, **options)
+    assert result.loss == pytest.approx(np.log(2500), rel=1e-4)
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -69,8 +71,8 @@ def test_aux_from_chunks(streamed):
     result = gd.minimize(loss, np.zeros(3), reduction="sum", **options)
     np.testing.assert_allclose(result.aux["w"], result.params, rtol=1e-5)
     assert float(result.aux["positive"]) == (data[1] > 0).sum()
-    with pytest.raises(ValueError, match=r"aux\['positive'\]"):
-        gd.minimize(lambda w, batch: (squares(w, batch), loss(w, batch)[1]), np.zeros(3), **options)
+    result = gd.minimize(lambda w, batch: (squares(w, batch), loss(w, batch)[1]), np.zeros(3), **options)
+    assert result.aux["positive"] == (data[1] > 0).sum() and result.aux["positive"].dtype == np.int32
 
 
 def test_a_derivative_from_a_start_that_is_already_the_answer():

@@ -156,7 +156,7 @@ def test_a_summed_loss_is_not_biased_by_the_batch_size():
 
 
 def test_a_sum_behind_a_large_constant_is_caught():
-    with pytest.raises(ValueError, match="chunk_size would change its gradient"):
+    with pytest.raises(ValueError, match="the loss is a sum over rows"):
         gd.minimize(lambda w, b: summed(w, b) + 1e3, np.zeros(3), RULE, data=regression(), chunk_size=10)
 
 

@@ -17,6 +17,7 @@ from gdjax.analysis.noise import DRAWS, GradientNoise, measure_noise
 from gdjax.analysis.rates import RateFit, fit_rate
 from gdjax.analysis.spectrum import TOLERANCE, Curvature, measure_curvature
 from gdjax.analysis.surface import Options, Surface, generator
+from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree
 from gdjax.rules import FastGradient, GradientDescent, Momentum, Nesterov, Rule
 
@@ -44,6 +45,7 @@ class Report:
         return "\n".join([*(repr(part) for part in found if part is not None), "\n  ".join([advice, *self.reasons])])
 
 
+@without_mesh()
 def report(
     loss: Callable[..., Any],
     params: PyTree,

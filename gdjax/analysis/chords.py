@@ -11,6 +11,7 @@ from jax import Array
 
 from gdjax.analysis.lanczos import BLOCK, NotFinite, extremes, lowest_direction
 from gdjax.analysis.surface import Options, Surface, generator
+from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree, as_count, as_number
 
 CHORDS = 100
@@ -47,6 +48,7 @@ class Convexity:
         return f"Not convex: midway between .witness.a and .b, the loss is {self.witness.excess:.3g} above their mean"
 
 
+@without_mesh()
 def convexity(
     loss: Callable[..., Any],
     params: PyTree,

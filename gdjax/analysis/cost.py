@@ -13,6 +13,7 @@ from jax.extend.core import jaxprs_in_params
 
 from gdjax.analysis.surface import Options, Sheet, Surface
 from gdjax.compile.options import COMPILER_OPTIONS
+from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree, as_count
 from gdjax.rules import GradientDescent, Rule
 from gdjax.rules.optax_bridge import as_rule
@@ -44,6 +45,7 @@ class StepCost:
         return f"{step} takes {flops} and {_with_prefix(self.memory, 'B')} ({detail})"
 
 
+@without_mesh()
 def step_cost(
     loss: Callable[..., Any],
     params: PyTree,

@@ -14,6 +14,7 @@ from jax import Array
 
 from gdjax.analysis.surface import Options, Sheet, Surface, generator
 from gdjax.compile.options import jit
+from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree, as_count
 
 DRAWS = 200
@@ -62,6 +63,7 @@ class GradientNoise:
         return "\n  ".join(lines)
 
 
+@without_mesh()
 def gradient_noise(
     loss: Callable[..., Any],
     params: PyTree,

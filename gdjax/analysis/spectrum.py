@@ -12,6 +12,7 @@ from jax import Array
 
 from gdjax.analysis.lanczos import ROUNDING, extremes, polished
 from gdjax.analysis.surface import Options, Surface, generator
+from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree, as_count, as_number
 
 TOLERANCE, PRODUCTS = 1e-3, 1000
@@ -97,6 +98,7 @@ class Curvature:
         return "\n  ".join(lines)
 
 
+@without_mesh()
 def curvature(
     loss: Callable[..., Any],
     params: PyTree,

@@ -138,7 +138,7 @@ class Graph:
         if var.aval.shape != other.aval.shape:
             value = self._input(var, other, pattern_of(array))
             array = array[tuple(map(slice, other.aval.shape))] if value.axis is not None else in_chunk
-        elif isinstance(var, Literal) and not var.aval.shape and not _is_key(var.aval):
+        elif not var.aval.shape and isinstance(var, Literal) and not _is_key(var.aval):
             value = Value(Form.PLAIN if array else Form.ZERO)
             if array != in_chunk and array == array:  # NaN differs from itself
                 growth = self._growth(abs(complex(array) / complex(in_chunk))) if array and in_chunk else None

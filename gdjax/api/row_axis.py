@@ -194,7 +194,7 @@ class RowFlow:
     def _form(self, eqn: Any, inputs: list[Value]) -> tuple[Form, float]:
         """A sum over chunks, and a factor that is still owed, pass through linear operations only."""
         name, places = eqn.primitive.name, range(len(inputs))
-        dtypes = [getattr(var.aval, "dtype", None) for var in (*eqn.invars[:1], *eqn.outvars[:1])]
+        dtypes = [getattr(var.aval, "dtype", bool) for var in (*eqn.invars[:1], *eqn.outvars[:1])]
         rounds = not dtypes or not jnp.issubdtype(dtypes[-1], jnp.inexact)
         form, scale, linear = Form.PLAIN, 1.0, places[:0]
         if name in LINEAR and not (name == "convert_element_type" and rounds and dtypes[0] != dtypes[-1]):

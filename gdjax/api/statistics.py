@@ -172,7 +172,9 @@ class _Cut:
             arrays = dict(zip(targets, graph.evaluate(targets, given | dict(zip(before, earlier)), first_row)))
             statistics = [_divided(arrays[node], copies if nodes[node].combine == "add" else 1) for node in found]
             values = [(arrays[node], nodes[node].value) for node in joined]
-            return statistics, [jnp.moveaxis(array, value.axis, 0)[: size * value.width] for array, value in values]
+            return statistics, [
+                jnp.moveaxis(array, value.axis or 0, 0)[: size * value.width] for array, value in values
+            ]
 
         avals = {node: nodes[node].aval.update(shape=(size, *nodes[node].aval.shape[1:])) for node in batch}
         first_row = jax.ShapeDtypeStruct((), np.int32)

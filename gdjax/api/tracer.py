@@ -110,5 +110,6 @@ def _how_it_is_called(signature: Signature, batch: PyTree) -> str:
     shapes = jax.tree.map(lambda like: f"{like.dtype}{list(like.shape)}", batch)
     return (
         f"gdjax calls loss({given}){'' if batch is None else f', where batch is {shapes}'}. A batch comes from data=, "
-        "other keywords from args=, and key= from has_key=True. For a table's columns by name, pass dict(table)."
+        "other keywords from args=, and key= from has_key=True. For a table's columns by name, pass dict(table) "
+        "or, in polars, table.to_dict()."
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import threading
 from collections import OrderedDict
@@ -68,7 +67,6 @@ class Source:
     def __init__(self, block_bytes: int) -> None:
         self.block_bytes = as_count("block_bytes", block_bytes)
         self._blocks: OrderedDict[tuple[Order, int, int], Any] = OrderedDict()
-        self._digests: dict[Order, str] = {}
         self._reader, self._lock = ThreadPoolExecutor(1, thread_name_prefix="gdjax-reader"), threading.Lock()
 
     def open(self, most_batches: int | None) -> None:
@@ -112,20 +110,9 @@ class Source:
             for future in self._blocks.values():
                 future.cancel()
             self._blocks.clear()
-            self._digests.clear()
 
     def first_nonfinite(self, order: Order) -> str | None:
         return next(filter(None, (first_nonfinite(rows, "data", first) for first, rows in self._in_turn(order))), None)
-
-    def digest(self, order: Order) -> str:
-        """Of every row, which takes one pass."""
-        if order not in self._digests:
-            digest = hashlib.sha256()
-            for _, rows in self._in_turn(order):
-                for array in jax.tree.leaves(rows):
-                    digest.update(array.reshape(-1).view(np.uint8).data)
-            self._digests[order] = digest.hexdigest()
-        return self._digests[order]
 
     def blocks(self, order: Order) -> Iterator[tuple[int, PyTree]]:
         """One epoch's blocks, each with the number of its first row."""

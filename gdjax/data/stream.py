@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.data.arrays import as_array, as_arrays, check_narrowing, count_rows, is_listed_array
+from gdjax.data.arrays import as_array, as_arrays, check_indexes, check_narrowing, count_rows, is_listed_array
 from gdjax.data.source import BLOCK_BYTES, Order, Source, SourceError
 from gdjax.pytree import PyTree
 
@@ -25,6 +25,7 @@ class Stream(Source):
 
     def __init__(self, data: PyTree, block_bytes: int = BLOCK_BYTES) -> None:
         super().__init__(block_bytes)
+        check_indexes(data, "data")
         self._arrays = jax.tree.map_with_path(_unread, data, is_leaf=is_listed_array)
         self.rows = count_rows(self._arrays, "data")
 

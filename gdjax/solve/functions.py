@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.data.arrays import as_array
+from gdjax.data.arrays import as_array, holds_numbers
 from gdjax.pytree import Column, PyTree, is_key, one_run
 from gdjax.rules.skeleton import Rides, Skeleton
 from gdjax.run.tracing import Traced, shape_of, trace
@@ -32,7 +32,7 @@ class Dynamic(enum.IntEnum):
             return self is Dynamic.NUMBERS and swept and isinstance(leaf, np.integer)
         if type(leaf) is float and not jax.enable_x64.value:  # the loss may bring it into range first
             return leaf == 0 or 1e-18 < abs(leaf) < 2**24
-        return isinstance(leaf, float | complex) or (hasattr(leaf, "shape") and _holds_numbers(leaf))
+        return isinstance(leaf, float | complex) or holds_numbers(leaf)
 
 
 class ArgsFailure(Exception):
@@ -151,10 +151,6 @@ def _scalar(name: str, value: Any) -> jax.Array:
     if np.shape(value):
         raise ValueError(f"{name} must return a scalar, but returns shape {np.shape(value)}. Take its mean or sum.")
     return jnp.asarray(value)
-
-
-def _holds_numbers(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) or np.asarray(leaf).dtype.kind not in "OUSMm"
 
 
 def _as_argument(leaf: Any, name: str) -> Any:

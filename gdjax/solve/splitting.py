@@ -64,7 +64,7 @@ def split_loss(call: Call, rows: Rows, signature: Signature, start: PyTree, dyna
     chunk, step_sizes = settings.optional_count(call, "chunk_size"), [size for size in rows.step_sizes if size]
     if chunk is not None and step_sizes and chunk < step_sizes[0]:
         chunk = _cached_chunk(rows.data, chunk, signature.x)
-    at_once = min(step_sizes[0], chunk or math.inf) if step_sizes else 0
+    at_once = min(step_sizes[0], chunk or step_sizes[0]) if step_sizes else 0
     training = reporting = LossTracer(function, signature, batch_like(rows.data, at_once))
     parameters = len(jax.tree.leaves(signature.x))
     warn_if_flat(training.first, parameters)
@@ -115,7 +115,7 @@ class _Passes:
         # The engine estimates the cost of a pass from the trace that it finds under the name of a chunk.
         name = batch_name(data, min(rows.length, chunk or rows.length))
         self.training.traces.setdefault(name, Traced(self.reporting.pass_code(data, chunk), []))
-        return chunk or source and rows.length
+        return chunk if source is None else chunk or rows.length
 
     def over_val_data(self) -> int | None:
         if not (length := self.rows.val_length):

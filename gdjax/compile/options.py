@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from gdjax.compile.factorizations import in_small_batches
 from gdjax.run.tracing import is_tracing
 
 LIBRARY_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
@@ -19,8 +20,18 @@ COMPILER_OPTIONS: dict[str, Any] = {
 
 
 def jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
-    """`jax.jit` with `COMPILER_OPTIONS`. Inside another trace the options are those of the outermost `jit`."""
-    outermost, nested = jax.jit(function, compiler_options=COMPILER_OPTIONS, **settings), jax.jit(function, **settings)
+    """`jax.jit` with `COMPILER_OPTIONS` and no factorization that could deadlock.
+
+    Inside another trace it is plain `jax.jit`, and the outermost one decides.
+    """
+
+    @functools.wraps(function)
+    def rewritten(*args: Any, **kwargs: Any) -> Any:
+        closed, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
+        closed = in_small_batches(closed) if jax.default_backend() == "cpu" else closed
+        return jax.tree.structure(shapes).unflatten(jax.core.eval_jaxpr(closed.jaxpr, closed.consts))
+
+    outermost, nested = jax.jit(rewritten, compiler_options=COMPILER_OPTIONS, **settings), jax.jit(function, **settings)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

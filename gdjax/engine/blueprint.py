@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gdjax.compile.cache import cached
 from gdjax.data.chunks import rows_of
 from gdjax.data.source import Totals, whole
 from gdjax.engine.cost import READING, Cost
@@ -20,14 +20,13 @@ from gdjax.engine.flipping import suits_flipping
 from gdjax.engine.job import Job
 from gdjax.pytree import Column, PyTree, Record, is_key, tree_bytes
 from gdjax.rules.selection import Pinned
+from gdjax.rules.skeleton import Fixed
 from gdjax.run.objective import batch_name
 from gdjax.run.problem import Origin, Problem
 from gdjax.run.step import begin, judge, move, review, solution
 from gdjax.run.tracing import Code, Traced, closed_fingerprint, primitives
 
-CACHED = 64  # blueprints, each with its compiled programs
 GRADIENT_PASSES = 3  # a loss with its gradient costs about this many evaluations of the loss
-T = TypeVar("T")
 
 
 class Varies(enum.Enum):
@@ -53,12 +52,23 @@ class Slot(NamedTuple):
         return array if self.key_impl is None else jax.random.wrap_key_data(array, impl=self.key_impl)
 
 
+def kept(method: Callable[[Blueprint], Any]) -> Any:
+    """A property that later calls reuse, so its value must hold no function or array of the user's."""
+
+    def get(blueprint: Blueprint) -> Any:
+        if method not in blueprint.kept:
+            blueprint.kept[method] = method(blueprint)
+        return blueprint.kept[method]
+
+    return property(get, doc=method.__doc__)
+
+
 class Blueprint:
-    """Holds no array of the user's."""
+    """One call's functions and shapes. Only `kept` is shared with other calls, so all tracing is of this one's."""
 
     def __init__(self, treedef: Any, slots: tuple[Slot, ...]) -> None:
         self.treedef, self.slots = treedef, slots
-        self.programs: dict[Hashable, Any] = {}
+        self.kept: dict[Hashable, Any] = {}
 
     def abstractly(self, function: Callable[[Problem, Origin], PyTree]) -> Any:
         """The trace of `function` for one run."""
@@ -70,25 +80,29 @@ class Blueprint:
 
     @functools.cached_property
     def problem(self) -> Problem:
-        return self.treedef.unflatten(slot.like for slot in self.slots)[0]
+        return self.treedef.unflatten(self._leaf_shapes)[0]
+
+    @kept
+    def _leaf_shapes(self) -> list[jax.ShapeDtypeStruct]:
+        return [slot.like for slot in self.slots]
 
     @functools.cached_property
     def data(self) -> PyTree:
         return whole(self.problem.data)
 
-    @functools.cached_property
+    @kept
     def run(self) -> Any:
         return self.abstractly(begin)[1]
 
-    @functools.cached_property
+    @kept
     def state_bytes(self) -> int:
         return tree_bytes(self.run)
 
-    @functools.cached_property
+    @kept
     def cohort_bytes(self) -> int:
         return tree_bytes([jax.ShapeDtypeStruct(*slot[:2]) for slot in self.slots if slot.varies == Varies.BY_COHORT])
 
-    @functools.cached_property
+    @kept
     def costs(self) -> tuple[Cost, Cost]:
         """Of a step when the runs of a tile share their batch, and when each has its own."""
         code, calls = self._step_loss
@@ -97,7 +111,7 @@ class Blueprint:
         times = GRADIENT_PASSES * calls
         return Cost().add(code.jaxpr, shared, times), Cost().add(code.jaxpr, code.flags(code.arguments), times)
 
-    @functools.cached_property
+    @kept
     def pass_cost(self) -> Cost:
         """Of the loss over all the data, in chunks, and of reading it."""
         rows = rows_of(self.data)
@@ -106,7 +120,7 @@ class Blueprint:
         reading = Cost(elementwise=READING * tree_bytes(self.data))
         return reading.add(jaxpr, [True] * len(jaxpr.invars), rows // chunk)
 
-    @functools.cached_property
+    @kept
     def flips(self) -> bool:
         """Whether a step is quicker with its matrices transposed. A search's memory, or a loop over chunks, is not."""
         (code, calls), leaves = self._step_loss, jax.tree.leaves(self.run.x)
@@ -124,12 +138,12 @@ class Blueprint:
         """Whether the time of a step or a pass depends on more than shapes."""
         return self.calls_back or not self.user_primitives.isdisjoint({"while", "cond"})
 
-    @functools.cached_property
+    @kept
     def user_primitives(self) -> frozenset[str]:
         """The operations in the user's functions, custom derivatives included."""
         problem = self.problem
-        nodes = jax.tree.leaves(problem, is_leaf=lambda node: isinstance(node, Traced))
-        traces = [each for node in nodes if isinstance(node, Traced) for each in (node, node.gradient) if each]
+        nodes = jax.tree.leaves(problem, is_leaf=_is_traced)
+        traces = [each for node in nodes if _is_traced(node) for each in (node, node.gradient) if each]
         names = frozenset().union(*(traced.code.primitives for traced in traces))
         return names | primitives(rule_trace(self)[0].jaxpr) if has_user_code((problem.rule, problem.stop)) else names
 
@@ -150,12 +164,28 @@ def drafted(job: Job) -> tuple[Blueprint, list[Any]]:
 
 
 def blueprint_of(job: Job) -> tuple[Blueprint, list[Any]]:
-    """Like `drafted`, but the blueprint is that of an earlier job if one was alike."""
-    fresh, leaves = drafted(job)
-    key: Hashable = fresh.treedef
-    if has_user_code((job.problem.rule, job.problem.stop)):
-        key = jax.tree.structure((job.problem.replace(rule=None, stop=()), job.origin)), rule_fingerprint(fresh)
-    return cached((key, fresh.slots), lambda: fresh), leaves
+    """Like `drafted`, but it shares what was kept from earlier jobs that were alike."""
+    blueprint, leaves = drafted(job)
+    problem, rule = job.problem, None
+    if has_user_code((problem.rule, problem.stop)):
+        problem, rule = problem.replace(rule=None, stop=()), rule_fingerprint(blueprint)
+    blueprint.kept = cached((_structure(problem, job.origin), rule, blueprint.slots), dict)
+    return blueprint, leaves
+
+
+def _structure(problem: Problem, origin: Origin) -> Hashable:
+    """Their treedef without the user's functions, which reach a program only through what was traced."""
+    skeleton = problem.form.skeleton
+    if any(isinstance(role, Fixed) for role in skeleton.roles):
+        roles = tuple(Fixed(None) if isinstance(role, Fixed) else role for role in skeleton.roles)
+        form = dataclasses.replace(problem.form, skeleton=dataclasses.replace(skeleton, roles=roles))
+        problem = problem.replace(form=form)
+    nodes, treedef = jax.tree.flatten((problem, origin), is_leaf=_is_traced)
+    return treedef, tuple(node.fingerprint if _is_traced(node) else None for node in nodes)
+
+
+def _is_traced(node: Any) -> bool:
+    return type(node) is Traced
 
 
 def has_user_code(node: Any) -> bool:
@@ -184,31 +214,6 @@ def rule_trace(blueprint: Blueprint) -> Any:
         return review(problem, run, jnp.asarray(True)), solution(problem, run)
 
     return blueprint.abstractly(every_hook)
-
-
-def cached(key: Hashable, make: Callable[[], T]) -> T:
-    """The value kept under `key`, or a new one. The least recently used is dropped."""
-    shelf = _shelf.trace().out_info
-    with shelf.lock:
-        if (entry := shelf.values.pop(key, None)) is not None:
-            shelf.values[entry[0]] = entry
-            return entry[1]
-    value = make()
-    with shelf.lock:
-        if len(shelf.values) >= CACHED:
-            shelf.values.popitem(last=False)
-        return shelf.values.setdefault(key, (key, value))[1]
-
-
-@jax.tree_util.register_static
-class _Shelf:
-    def __init__(self) -> None:
-        self.values: OrderedDict[Hashable, Any] = OrderedDict()
-        self.lock = threading.Lock()
-
-
-# Kept in JAX's own cache of traces, so there is one for each JAX configuration and jax.clear_caches() drops it.
-_shelf = jax.jit(lambda: _Shelf())
 
 
 def _slotted(leaf: Any, cohort_dims: list[str]) -> tuple[Slot, Any]:

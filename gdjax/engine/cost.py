@@ -9,10 +9,10 @@ from typing import Any
 
 from jax.extend.core import jaxprs_in_params
 
+from gdjax.compile.factorizations import FACTORIZATIONS
 from gdjax.engine.primitives import (
     ALONG_AXES,
     ELEMENTWISE,
-    FACTORIZATIONS,
     REARRANGING,
     TRANSCENDENTAL,
     flags_of,

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
 import jax
 import numpy as np
 
+from gdjax.compile.factorizations import FACTORIZATIONS
 from gdjax.data.chunks import rows_of
 from gdjax.engine.blueprint import blueprint_of
 from gdjax.engine.job import Job
@@ -40,6 +40,7 @@ class Fleet:
             self.plan = dataclasses.replace(self.plan, tiles=brief.tiles)
         self.spacing = spacing_of(job, self.blueprint, self.plan.width)
         self._resident: dict[Any, list[Any]] = {}
+        self._programs: Programs | None = None
         self.pace = Pace()
 
     @functools.cached_property
@@ -48,12 +49,18 @@ class Fleet:
 
     @property
     def programs(self) -> Programs:
-        return Programs.of(self.blueprint, self.plan)
+        if self._programs is None or self._programs.plan is not self.plan:  # a replay or a checkpoint sets the plan
+            self._programs = Programs(self.blueprint, self.plan)
+        return self._programs
+
+    @property
+    def factorizes(self) -> bool:
+        """Whether any of the user's functions calls LAPACK."""
+        return not self.blueprint.user_primitives.isdisjoint(FACTORIZATIONS)
 
     @property
     def needs_solitude(self) -> bool:
-        """jaxlib hands a batch of factorizations to XLA's threads and waits on one of them, so two at once can hang."""
-        return self.plan.backend == "cpu" and self.plan.width * self.blueprint.costs[0].factorizations > 1
+        return False
 
     @property
     def bytes_needed(self) -> tuple[int, int]:
@@ -79,13 +86,6 @@ class Fleet:
         tables = {"state": self.state} | ({"outcome": self.outcomes} if self.outcomes else {})
         columns = {f"{name}{i}": a for name, table in tables.items() for i, a in enumerate(table.columns())}
         return marks | columns | {f"record{i}": a for i, a in enumerate(jax.tree.leaves(self.records))}
-
-    def restore(self, saved: Mapping[str, np.ndarray]) -> None:
-        """Takes up what `arrays` gave. A larger budget has more marks, and the saved records are the first."""
-        for name, array in self.arrays().items():
-            if array.size:
-                overlap = tuple(slice(min(sizes)) for sizes in zip(array.shape, saved[name].shape))
-                array[overlap] = saved[name][overlap]
 
     def compile(self, copies: dict[Any, Any]) -> list[Future[Any]]:
         """Starts compiling, and puts shared arrays on the devices. Fleets that share `copies` share those too."""

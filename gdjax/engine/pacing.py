@@ -12,6 +12,7 @@ from gdjax.engine.programs import Programs
 from gdjax.run.history import is_costly
 
 CALL, ROUND = 0.25, 1.0  # seconds
+LONG_ROUND = 60.0  # seconds, for runs whose programs may be compiled again in each round
 GROWTH = 16  # the most by which a call is longer than one that has been timed
 # The most steps in a call when they could suddenly take any time: if one is slow anyway or time is limited, and else.
 WATCHED_STEPS, LOOPING_STEPS = 8, 32
@@ -30,7 +31,7 @@ class Stopwatch:
     def __init__(self, programs: Programs, job: Job, tiles: int) -> None:
         self._programs, self._tiles = programs, tiles
         self._check_every, self._costly = job.problem.form.check_every, is_costly(job.problem)
-        self._allowance, self._seconds, self._most_steps = programs.allowance, CALL, math.inf
+        self._allowance, self._seconds, self._most_steps = programs.kept.allowance, CALL, math.inf
         blueprint = programs.blueprint
         if blueprint.irregular:
             self._allowance = 1.0, 1.0
@@ -61,7 +62,7 @@ class Stopwatch:
             return min(done * self._seconds / seconds, max(before, GROWTH * done)) if done else before
 
         self._allowance = allowed(self._allowance[0], steps), allowed(self._allowance[1], steps * self._passes_per_step)
-        self._programs.allowance, self._programs.tile_step_seconds = self._allowance, seconds / steps
+        self._programs.kept.allowance, self._programs.kept.tile_step_seconds = self._allowance, seconds / steps
 
 
 def turn_steps(programs: Programs, tiles: int, workers: int, steps: int) -> int:
@@ -83,7 +84,9 @@ class Pace:
 
     def round_steps(self, programs: Programs, live: int, workers: int, clock: int) -> int:
         """Steps before the runs are parked, and those still live are packed into new tiles."""
-        if clock < 0 and live > 1 and (programs.tile_step_seconds is None or programs.blueprint.irregular):
+        if programs.on_demand:
+            return max(1, int(LONG_ROUND / (_tile_step_seconds(programs) * -(-live // programs.plan.width))))
+        if clock < 0 and live > 1 and (programs.kept.tile_step_seconds is None or programs.blueprint.irregular):
             return 2  # to time them, or a time limit could all go to the first tiles
         self._calm_rounds, self._live = self._calm_rounds + 1 if live > 0.95 * self._live else 0, live
         blueprint, width = programs.blueprint, programs.plan.width
@@ -104,4 +107,4 @@ def _parking_seconds(programs: Programs, runs: int) -> float:
 
 
 def _tile_step_seconds(programs: Programs) -> float:
-    return programs.tile_step_seconds or 1e-9 * programs.plan.step_nanoseconds
+    return programs.kept.tile_step_seconds or 1e-9 * programs.plan.step_nanoseconds

@@ -100,7 +100,7 @@ def filled(runs: int, width: int) -> float:
 
 def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_batches: bool = False) -> Plan:
     cost, on_cpu = work.cost, hardware.backend == "cpu"
-    if cost.has_effects or (on_cpu and cost.factorizations):  # see `Fleet.needs_solitude`
+    if cost.has_effects or (on_cpu and cost.factorizations):  # LAPACK takes one matrix at a time anyway
         axis, width = 0, width or 1
     elif on_cpu:
         # With the run axis last, each run's own batch must be transposed, which a large one does not repay.

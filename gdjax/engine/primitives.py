@@ -30,7 +30,6 @@ ALONG_AXES = _names(
 )
 REARRANGING = _names("broadcast_in_dim dynamic_slice dynamic_update_slice gather iota pad reshape slice tile transpose")
 CALLS = _names("closed_call custom_jvp_call custom_vjp_call jit")
-FACTORIZATIONS = _names("cholesky eig eigh geqrf hessenberg lu qr schur svd triangular_solve tridiagonal")
 CONTROL = _names("cond scan while")
 
 SMALL_PRODUCT = 1024  # multiplications, below which a product with a shared matrix is written out
@@ -52,7 +51,9 @@ def multiplications(eqn: Any) -> int:
 
 def is_unrolled_product(eqn: Any, both_vary: bool) -> bool:
     """With the run axis last, whether a product is written as a multiply and a sum."""
-    return both_vary or multiplications(eqn) <= SMALL_PRODUCT
+    # Others may be of booleans, or be summed in more bits than their factors have.
+    exact = eqn.outvars[0].aval.dtype.name in ("float32", "float64", "complex64", "complex128", "int32", "int64")
+    return exact and (both_vary or multiplications(eqn) <= SMALL_PRODUCT)
 
 
 def is_plain_product(eqn: Any) -> bool:

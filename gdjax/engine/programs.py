@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -11,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gdjax.compile.executables import Executables, OnDemand, Source
+from gdjax.compile.factorizations import in_small_batches
 from gdjax.data.source import Streamed
 from gdjax.engine.blueprint import Blueprint, Slot, Varies
 from gdjax.engine.flipping import Flipped, flipping, is_flipped, unflip
@@ -37,25 +41,29 @@ class Arguments(NamedTuple):
     totals: PyTree = None
 
 
+@dataclasses.dataclass
+class Kept:
+    """What later calls reuse of one plan's programs. The timings size calls and rounds, and change no result."""
+
+    executables: Executables = dataclasses.field(default_factory=Executables)
+    shapes: dict[Stage, PyTree] = dataclasses.field(default_factory=dict)
+    tile_step_seconds: float | None = None
+    allowance: tuple[float, float] = 1.0, 1.0  # the steps and passes of tiles that one call may make
+
+
 class Programs:
-    """One blueprint's stages under one plan."""
+    """One call's stages under one plan."""
 
     def __init__(self, blueprint: Blueprint, plan: Plan) -> None:
         self.blueprint, self.plan = blueprint, plan
-        self.tile_step_seconds: float | None = None  # as last measured; it sizes rounds, which changes no result
-        self.allowance = 1.0, 1.0  # the steps and passes of tiles that one call may make, as last measured
-        self._compiled: dict[tuple[Stage, Any], Future[Any]] = {}
-        self._jitted: dict[Stage, Any] = {}
-        self._shapes: dict[Stage, PyTree] = {}
+        self.kept: Kept = blueprint.kept.get(plan) or blueprint.kept.setdefault(plan, Kept())
+        self._futures: dict[Hashable, Future[Any]] = {}
+        self._sources: dict[Stage, Source] = {}  # so that one trace serves every device
         self._kernels: set[Stage] = set()  # the stages whose loop became one
         self._rewritten: dict[int, Any] = {}
         recorded = blueprint.problem.form.recorded
         point = 4 * len(recorded) + tree_bytes(blueprint.run.x) * ("params" in recorded)
         self.marks = int(np.clip(RECORD_BYTES // (point * plan.tiles * plan.width), 1, 256)) if recorded else 0
-
-    @classmethod
-    def of(cls, blueprint: Blueprint, plan: Plan) -> Programs:
-        return blueprint.programs.get(plan) or blueprint.programs.setdefault(plan, cls(blueprint, plan))
 
     def by_tile(self, slot: Slot) -> bool:
         return self.plan.shares and slot.varies == Varies.BY_COHORT
@@ -66,28 +74,54 @@ class Programs:
         return array
 
     def compile(self, stage: Stage, device: Any) -> Future[Any]:
-        """Traces in this thread, under the caller's JAX settings, and compiles in another."""
-        if (stage, device) not in self._compiled:
-            problem = self.blueprint.problem
-            if stage not in self._jitted:
-                slab = functools.partial(self._slab, stage)
-                light = stage == BEGIN or (stage.totals is not None and problem.val_data is None)
-                self._jitted[stage] = jax.jit(slab, compiler_options=compiler_options(self.plan, hot=not light))
-            jitted = self._jitted[stage]
-            traced = jitted.trace(self._arguments(stage, device))
-            skipped = len(self.plan.leading())
-            self._shapes[stage] = jax.tree.map(
-                lambda a: jax.ShapeDtypeStruct(a.shape[skipped:], a.dtype), traced.out_info
-            )
-            options = wrapper_options() if stage in self._kernels and not _may_measure(problem) else None
-            # Without a device the arguments are sharded, and jit must see them to know how.
-            finish: Any = (lambda: jitted) if device is None else functools.partial(traced.lower().compile, options)
-            self._compiled[stage, device] = threads().submit(finish)
-        return self._compiled[stage, device]
+        """Starts compiling. Without a device the arguments are sharded, and that must wait until they are seen."""
+        if device is None:
+            if stage not in self.kept.shapes:
+                self._trace(stage, self._arguments(stage, None))
+            return threads().submit(lambda: None)
+
+        def source() -> Source:
+            arguments = self._arguments(stage, device)
+            if stage not in self._sources:
+                self._sources[stage] = self._trace(stage, arguments)
+            return self._sources[stage]._replace(argument=arguments)
+
+        return self._future((stage, device), source)
+
+    def call(self, stage: Stage, device: Any, arguments: Arguments) -> PyTree:
+        if device is not None:
+            return self.compile(stage, device).result()(arguments)
+        shardings = tuple(getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arguments))
+        return self._future((stage, shardings), lambda: self._trace(stage, arguments)).result()(arguments)
+
+    @property
+    def on_demand(self) -> bool:
+        """Whether there was no room to keep some program, so that coming back to it may mean compiling it again."""
+        return any(
+            future.done() and isinstance(future.result().compiled, OnDemand) for future in self._futures.values()
+        )
 
     def shapes(self, stage: Stage) -> PyTree:
         """Of what a stage that has been compiled gives for one run."""
-        return self._shapes[stage]
+        return self.kept.shapes[stage]
+
+    def _future(self, key: Hashable, source: Callable[[], Source]) -> Future[Any]:
+        if key not in self._futures:
+            self._futures[key] = self.kept.executables.get(key, source, threads())
+        return self._futures[key]
+
+    def _trace(self, stage: Stage, arguments: Arguments) -> Source:
+        plan, problem = self.plan, self.blueprint.problem
+        traced = jax.jit(functools.partial(self._slab, stage)).trace(arguments)
+        skipped = len(plan.leading())
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[skipped:], a.dtype), traced.out_info)
+        self.kept.shapes[stage] = shapes
+        light = stage == BEGIN or (stage.totals is not None and problem.val_data is None)
+        options = compiler_options(plan, hot=not light)
+        if stage in self._kernels and not _may_measure(problem):
+            options |= wrapper_options()
+        closed = in_small_batches(traced.jaxpr) if plan.backend == "cpu" else traced.jaxpr
+        return Source(closed, arguments, jax.tree.structure(shapes), options)
 
     def blank_feed(self, stage: Stage) -> tuple[PyTree, PyTree]:
         """A block and totals for a call that reads neither."""

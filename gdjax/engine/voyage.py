@@ -49,8 +49,9 @@ class Voyage:
 
     def _call(self, stage: Stage, controls: tuple[Any, ...], block: PyTree, totals: PyTree) -> PyTree:
         packed = self.programs.packed(Controls(len(self.slab.tiles), *controls))
-        program = self.programs.compile(stage, self.device).result()
-        return program(Arguments(self._given, jax.tree.leaves(self.run), packed, block, totals))
+        return self.programs.call(
+            stage, self.device, Arguments(self._given, jax.tree.leaves(self.run), packed, block, totals)
+        )
 
     def advance(self, until: int, halted: Callable[[], Any], block: PyTree = None) -> None:
         """Calls short enough for Ctrl-C and time limits. Whatever happens, a run is evaluated at its start."""

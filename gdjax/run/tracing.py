@@ -6,6 +6,8 @@ for every new lambda.
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
@@ -14,10 +16,23 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, find_top_trace, jaxprs_in_params
 
+from gdjax.core.weak import weakened
 from gdjax.pytree import PyTree, Record, field, is_key, one_run, static
+from gdjax.run.walk import bound, walk
 
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _inner_fingerprints: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
+
+
+class Fingerprint(tuple[Hashable, ...]):
+    """What a function computes. It keeps no function or array alive, so it can be a cache's key."""
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 class Code:
@@ -26,13 +41,12 @@ class Code:
     def __init__(self, jaxpr: Any, out_tree: Any, derivative: Any = None) -> None:
         """`derivative` is the closed jaxpr of its custom derivative, if it has one."""
         self.derivative = None if derivative is None else closed_fingerprint(derivative)
-        self.fingerprint = (fingerprint(jaxpr), out_tree, self.derivative)
+        self.fingerprint = Fingerprint((fingerprint(jaxpr), out_tree, self.derivative))
         self.arguments, self.out_tree = list(jaxpr.invars), out_tree
         self._derivative_primitives = frozenset() if derivative is None else primitives(derivative.jaxpr)
         # Captured arrays become the first inputs, so that none stays attached.
         inputs, info = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info._replace(arg_names=None)
         self.jaxpr = jaxpr.replace(constvars=[], invars=inputs, debug_info=info)
-        self._hash = hash(self.fingerprint)
 
     @property
     def primitives(self) -> frozenset[str]:
@@ -44,7 +58,7 @@ class Code:
         return [var in chosen for var in self.jaxpr.invars]
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self.fingerprint)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Code) and self.fingerprint == other.fingerprint
@@ -63,6 +77,10 @@ class Traced(Record):
     def __call__(self, *args: PyTree) -> PyTree:
         outputs = jax.core.eval_jaxpr(self.code.jaxpr, (), *self.consts, *jax.tree.leaves(args))
         return self.code.out_tree.unflatten(outputs)
+
+    @property
+    def fingerprint(self) -> Hashable:
+        return self.code.fingerprint, self.gradient and self.gradient.fingerprint
 
     @property
     def shapes(self) -> PyTree:
@@ -87,6 +105,12 @@ def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool =
     """`function` for arguments like `args`. If `differentiated`, its first output is a loss of its first argument."""
     # The new lambda keeps JAX from answering with an earlier trace of the same function.
     closed, shapes = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*args)
+    if any(_hides_arrays(eqn) for eqn in closed.eqns):
+        closed = jax.make_jaxpr(lambda *inputs: walk(closed, inputs, _inlined))(*closed.in_avals)
+    if any(_too_wide(const) for const in closed.consts):  # as arguments they would be narrowed, so jit hides them
+        closed = jax.make_jaxpr(jax.jit(functools.partial(jax.core.eval_jaxpr, closed.jaxpr, closed.consts)))(
+            *closed.in_avals
+        )
     traced = Traced(Code(closed.jaxpr, jax.tree.structure(shapes)), [_plain(const) for const in closed.consts])
     rules = differentiated and CUSTOM_RULES & {eqn.primitive.name for eqn in equations(closed.jaxpr)}
     if not rules:
@@ -105,6 +129,22 @@ def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool =
         # A rule closes over an argument, which only a new call of the function itself can supply.
         return traced.replace(gradient=trace(jax.value_and_grad(lambda *inputs: function(*inputs)[0]), *args))
     return traced.replace(code=Code(closed.jaxpr, traced.code.out_tree, gradient))
+
+
+def _hides_arrays(eqn: Any) -> bool:
+    """Whether it calls a jitted function that captured arrays. Left there, they would be compiled into the program."""
+    inner = eqn.params["jaxpr"] if eqn.primitive.name == "jit" else None
+    return inner is not None and (bool(inner.consts) or any(map(_hides_arrays, inner.eqns)))
+
+
+def _too_wide(const: Any) -> bool:
+    """Whether it is a JAX array that was made with 64 bits enabled, which they no longer are."""
+    narrowed = jax.dtypes.canonicalize_dtype(const.dtype, allow_extended_dtype=True)
+    return isinstance(const, jax.Array) and const.dtype != narrowed
+
+
+def _inlined(eqn: Any, arrays: list[Any]) -> list[Any]:
+    return walk(eqn.params["jaxpr"], arrays, _inlined) if _hides_arrays(eqn) else bound(eqn, *arrays)
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
@@ -148,7 +188,7 @@ def _setting(value: Any) -> Hashable:
         if value not in _inner_fingerprints:
             _inner_fingerprints[value] = closed_fingerprint(value)
         return _inner_fingerprints[value]
-    return tuple(map(_setting, value)) if type(value) in (tuple, list) else value
+    return tuple(map(_setting, value)) if type(value) in (tuple, list) else weakened(value)
 
 
 def _content(value: Any) -> Hashable:
@@ -157,7 +197,8 @@ def _content(value: Any) -> Hashable:
     if is_key(value):
         value = jax.random.key_data(value)
     array = np.asarray(value)
-    return array.dtype.name, array.shape, array.tobytes()
+    content = array.tobytes()
+    return array.dtype.name, array.shape, content if len(content) <= 32 else hashlib.sha256(content).digest()
 
 
 def _plain(const: Any) -> Any:

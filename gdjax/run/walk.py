@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 T = TypeVar("T")
 
@@ -29,3 +29,26 @@ def bound(eqn: Any, *arrays: Any, **changes: Any) -> list[Any]:
     """The equation's own operation on these arrays, with some of its parameters changed."""
     outputs = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params | changes))
     return outputs if eqn.primitive.multiple_results else [outputs]
+
+
+def with_equations(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A jaxpr with `change` made to each equation, in calls and loops too. What is unchanged stays the same object."""
+
+    def changed(eqn: Any) -> Any:
+        params = {name: with_equations(param, change) for name, param in eqn.params.items()}
+        return change(eqn if _same(params.values(), eqn.params.values()) else eqn.replace(params=params))
+
+    if isinstance(value, Jaxpr):
+        eqns = list(map(changed, value.eqns))
+        return value if _same(eqns, value.eqns) else value.replace(eqns=eqns)
+    if isinstance(value, ClosedJaxpr):
+        jaxpr = with_equations(value.jaxpr, change)
+        return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
+    if isinstance(value, tuple):
+        parts = [with_equations(part, change) for part in value]
+        return value if _same(parts, value) else getattr(value, "_make", tuple)(parts)
+    return value
+
+
+def _same(first: Iterable[Any], second: Iterable[Any]) -> bool:
+    return all(a is b for a, b in zip(first, second))

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import gdjax as gd
-from gdjax.engine import blueprint
+from gdjax.compile import cache
 from tests.common import assert_same_bits, finished, himmelblau, key, python, quadratic, regression, squares
 
 RULE = gd.GradientDescent(0.1)
@@ -128,11 +128,11 @@ def test_fresh_closures_are_not_kept_alive(monkeypatch):
     del target
     gc.collect()
     assert sum(reference() is not None for reference in watched) <= 2
-    monkeypatch.setattr(blueprint, "CACHED", 2)
+    monkeypatch.setattr(cache, "CACHED", 2)
     jax.clear_caches()
     for constant in (1.0, 2.0, 3.0):
         gd.minimize(lambda x, constant=constant: constant * x, 0.0, RULE, steps=1, record_every=0)
-    assert len(blueprint._shelf.trace().out_info.values) == 2
+    assert len(cache._shelf.trace().out_info.values) == 2
 
 
 def test_jit_and_vmap_round_minimize_return_the_whole_result():

@@ -12,6 +12,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 
+from gdjax.compile.options import jit
+from gdjax.engine.mesh import without_mesh
 from gdjax.plot import canvas
 from gdjax.plot.pivot import checked, line_label
 from gdjax.pytree import Column, PyTree
@@ -32,6 +34,7 @@ GRID, LEVELS = 120, 18
 PALETTE = [colour for place, colour in enumerate(matplotlib.color_sequences["tab10"]) if place != 7]  # 7 is grey
 
 
+@without_mesh()
 def paths(
     runs: Runs | Result | Mapping[str, Result],
     loss: Callable[[PyTree], Any] | None = None,
@@ -72,6 +75,7 @@ def paths(
     return ax
 
 
+@without_mesh()
 def basins(runs: Runs, minima: Minima | None = None, ax: Axes | None = None, **again: Any) -> Axes:
     """Each start, in the colour of the minimum that it led to. Stars mark the minima, and grey what was left out.
 
@@ -189,7 +193,8 @@ def _height(runs: Any, loss: Callable[[PyTree], Any] | None, params: PyTree) -> 
 def _draw_contours(ax: Axes, height: Callable[[PyTree], Any], like: PyTree, low: np.ndarray, high: np.ndarray) -> None:
     xs, ys = np.meshgrid(*np.linspace(low, high, GRID).T)
     points = np.stack([xs.ravel(), ys.ravel()], axis=1)
-    values = np.asarray(jax.lax.map(lambda point: height(unflatten(point, like)), points, batch_size=GRID), float)
+    heights = jit(lambda points: jax.lax.map(lambda point: height(unflatten(point, like)), points, batch_size=GRID))
+    values = np.asarray(heights(points), float)
     if values.ndim > 1:
         raise ValueError(f"loss must return one number, but returns shape {values.shape[1:]}.")
     finite = values[np.isfinite(values)]
@@ -209,7 +214,7 @@ def _starts(runs: Runs, again: Mapping[str, Any]) -> np.ndarray:
             columns = [leaf for leaf in leaves if isinstance(leaf, Column)]
             own = at_rows(jobs[part], columns, runs._parts[part].in_job(rows))
             first = functools.partial(_first_point, leaves, treedef)
-            starts[places] = _pairs(jax.jit(jax.vmap(first, axis_size=len(rows)))(own))
+            starts[places] = _pairs(jit(jax.vmap(first, axis_size=len(rows)))(own))
     return starts
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax.data.arrays import as_arrays, count_rows, first_nonfinite
+from gdjax.data.arrays import as_arrays, check_indexes, count_rows, first_nonfinite
 from gdjax.problems.base import Problem, above_zero, as_float, at_least
 from gdjax.problems.losses import logistic_loss, squared_error
 from gdjax.pytree import PyTree, as_count
@@ -104,6 +104,7 @@ def noisy(problem: Problem, scale: float, *, key: Array, rows: int = 1024) -> Pr
 
 def _tables(x: Any, y: Any, intercept: bool) -> tuple[PyTree, np.ndarray, np.ndarray]:
     """The data as a run will see it, and in float64 its design matrix and targets."""
+    check_indexes((x, y), "(x, y)")
     data = (as_arrays(x, "x"), as_arrays(y, "y"))
     rows = count_rows(data, "(x, y)")
     if fault := first_nonfinite(data[0], "x") or first_nonfinite(data[1], "y"):

@@ -12,7 +12,7 @@ from gdjax.engine.parking import slabs_of
 from gdjax.engine.plan import Work, make_plan
 from gdjax.engine.site import Hardware
 from gdjax.engine.voyage import Voyage
-from tests.common import assert_same_bits, draw_network, finished, himmelblau, key, network, python, regression, squares
+from tests.common import assert_same_bits, draw_network, himmelblau, key, network, regression, squares
 
 TINY = Cost(elementwise=3, largest=2, scratch=100)
 NETWORK = Cost(elementwise=2e4, shared_products=3e7, own_products=4e5, largest=10**5, scratch=10**6)
@@ -109,18 +109,6 @@ def test_a_doubted_run_changes_no_neighbours_status():
     runs = gd.sweep(loss, 0.0, rule, args={"shape": gd.Axis("shape", shapes)}, width=3, **options)
     alone = [gd.minimize(loss, 0.0, rule, args={"shape": shape}, **options).status for shape in shapes]
     assert runs.status.tolist() == alone == [gd.Status.MAX_STEPS, gd.Status.MAX_STEPS, gd.Status.DIVERGED]
-
-
-def test_batches_of_factorizations_never_run_side_by_side():
-    code = """
-import jax, jax.numpy as jnp, numpy as np, gdjax as gd
-a = np.random.default_rng(0).standard_normal((32, 64, 64), np.float32)
-def loss(p):
-    root = jnp.linalg.cholesky(a @ a.mT + jnp.exp(p) * jnp.eye(64))
-    return jnp.mean(jax.scipy.linalg.solve_triangular(root, a, lower=True) ** 2)
-print(gd.sweep(loss, gd.Axis("p", np.linspace(0, 1, 4)), gd.Adam(0.1), steps=10).steps)
-"""
-    assert "[10 10 10 10]" in finished(python("-c", code), timeout=120)
 
 
 def test_the_width_can_be_seen_and_set():

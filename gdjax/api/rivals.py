@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,7 +23,13 @@ from gdjax.solve.grid import Cell
 
 # Operations that set predictions against targets. A product may be a mask or a weight, which is part of the measure.
 COMPARISONS = ("sub", "gather", "take_along_axis")
-Measure = tuple[Hashable, list[Any]]  # the operations, and the data and numbers that they read
+
+
+class Measure(NamedTuple):
+    operations: tuple[str, ...]
+    shapes: Hashable  # of its inputs
+    fingerprint: Hashable  # which follows the shapes, and so compares only where those are the same
+    leaves: list[Any]  # the data and numbers that it reads
 
 
 def rival_axes(cells: Sequence[Cell], jobs: Sequence[Job], coords: Coordinates) -> frozenset[str]:
@@ -43,12 +49,15 @@ def rival_axes(cells: Sequence[Cell], jobs: Sequence[Job], coords: Coordinates) 
 def _differs_along(dim: str, jobs: Sequence[Job], measures: Sequence[Measure]) -> bool:
     pairs = [(job, measure) for job, measure in zip(jobs, measures) if dim in job.choices]
     others = sorted(set.intersection(*(set(job.choices) for job, _ in pairs)) - {dim})
-    firsts: dict[Hashable, Measure] = {}
-    for job, (operations, leaves) in pairs:
+    firsts: dict[Hashable, tuple[tuple[str, ...], list[Any]]] = {}
+    fingerprints: dict[Hashable, Hashable] = {}
+    for job, measure in pairs:
         elsewhere = tuple(int(job.choices[other][0]) for other in others)
-        for values in _values_along(dim, job, leaves):
-            first_operations, first_values = firsts.setdefault(elsewhere, (operations, values))
-            if operations != first_operations or not all(map(_equal, values, first_values)):
+        if fingerprints.setdefault((elsewhere, measure.shapes), measure.fingerprint) != measure.fingerprint:
+            return True
+        for values in _values_along(dim, job, measure.leaves):
+            operations, first_values = firsts.setdefault(elsewhere, (measure.operations, values))
+            if operations != measure.operations or not all(map(_equal, values, first_values)):
                 return True
     return False
 
@@ -69,7 +78,7 @@ def _measure(job: Job) -> Measure:
     """The part of the reported loss that follows the predictions. If none are found, that is all of it."""
     problem = job.problem
     loss = problem.reported_loss or problem.loss
-    traced = list(loss.traces.values())[-1]
+    traced = next(iter(loss.traces.values()))
     jaxpr, batch = traced.code.jaxpr, jax.tree.leaves(problem.val_data)
     # The inputs are the captured arrays, the parameters, the batch, the args and perhaps a key.
     parameters = len(traced.code.arguments) - len(batch) - len(loss.args) - problem.form.has_key
@@ -87,7 +96,8 @@ def _measure(job: Job) -> Measure:
             needed |= dict.fromkeys(_variables(eqn.invars))
     inputs = [var for var in needed if var in predictions or var in jaxpr.invars]
     part = types.SimpleNamespace(constvars=[], invars=inputs, eqns=kept, outvars=jaxpr.outvars[:1])
-    return fingerprint(part), [given[var] for var in inputs if given.get(var) is not None]
+    operations, shapes = tuple(eqn.primitive.name for eqn in kept), tuple(var.aval.shape for var in inputs)
+    return Measure(operations, shapes, fingerprint(part), [given[var] for var in inputs if given.get(var) is not None])
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:

@@ -14,6 +14,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from gdjax.core.weak import memoized, weakened
 from gdjax.pytree import (
     Deferred,
     PyTree,
@@ -265,7 +266,12 @@ def _build(factory: Any, options: Pinned, numbers: dict[str, Any]) -> optax.Grad
     return optimizer if isinstance(optimizer, optax.MultiSteps) else optax.with_extra_args_support(optimizer)
 
 
-@functools.lru_cache(maxsize=64)
+def _probe_key(factory: Any, options: Pinned, numbers: Any) -> Any:
+    functions = factory if isinstance(factory, tuple) else (factory,)
+    return tuple(map(weakened, (*functions, *options.leaves))), options.treedef, numbers
+
+
+@memoized(_probe_key)
 def _probed(factory: Any, options: Pinned, numbers: Any) -> tuple[Traits, bool]:
     """What an optimizer needs, which optax does not declare, from a step on a small matrix; and whether that worked."""
     x, scalar = jax.ShapeDtypeStruct((2, 2), np.float32), jax.ShapeDtypeStruct((), np.float32)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
+from gdjax.core.weak import memoized
 from gdjax.engine.primitives import ELEMENTWISE, called_jaxpr, flags_of, spread
 from gdjax.rules.skeleton import Rides, Skeleton
 from gdjax.run.tracing import Code, Traced
@@ -26,7 +26,7 @@ def warn_if_flat(traced: Traced, parameters: int) -> None:
         )
 
 
-@functools.lru_cache(maxsize=256)
+@memoized(lambda code, parameters: (code.fingerprint, parameters))
 def _has_slope(code: Code, parameters: int) -> bool:
     reached = set(code.arguments[:parameters])
     for eqn in code.jaxpr.eqns:
@@ -59,7 +59,7 @@ def warn_of_broadcast(traces: Mapping[str, Traced], parameters: int) -> None:
             return
 
 
-@functools.lru_cache(maxsize=256)
+@memoized(lambda code, parameters: (code.fingerprint, parameters))
 def _accidental_square(code: Code, parameters: int) -> int:
     marks = {var: {"model"} for var in code.arguments[:parameters]}
     return _scan_for_square(code.jaxpr, marks)

@@ -57,6 +57,11 @@ def test_rival_measures_are_not_ranked(options):
         {"args": {"gain": Axis("model", {"wrong": 0.1, "right": 1.0})}},
         {"args": {"gain": Axis("model", {"wrong": 0.1, "right": 1.0}), "idle": Axis("idle", [0.0, 1.0])}},
         {"args": {"decay": Axis("model", {"wrong": 0.2, "right": 0.0})}, "eval_args": {"decay": 0.0}},
+        {
+            "args": {"gain": Axis("model", {"wrong": 0.1, "right": 1.0}, dim="trial")},
+            "batch_size": Axis("batch_size", [4, 6], dim="trial"),
+            "key": jax.random.key(0),
+        },
         dict.fromkeys(("data", "val_data"), Axis("model", {"wrong": (X**2, 2 * X), "right": DATA})),
     ],
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,11 +29,15 @@ class Team:
         """`site`, set to plan as the first process does. Refuses processes that were given different problems."""
         if self.size == 1:
             return site
-        mine = identity(self._jobs) | {"budget": [job.budget for job in self._jobs]}
-        heard = [json.loads(message) for message in self.gathered(json.dumps([site.hardware, mine]).encode())]
-        if different := [name for name in mine if any(theirs[name] != mine[name] for _, theirs in heard)]:
+        self.require_same(identity(self._jobs) | {"budget": [job.budget for job in self._jobs]})
+        return site._replace(agreed=Hardware(*json.loads(self.gathered(json.dumps(site.hardware).encode())[0])))
+
+    def require_same(self, parts: dict[str, Any]) -> None:
+        if self.size == 1:
+            return
+        heard = [json.loads(message) for message in self.gathered(json.dumps(parts).encode())]
+        if different := [name for name in parts if any(theirs[name] != parts[name] for theirs in heard)]:
             raise ValueError(f"Every process must make the same call, but they differ in their {', '.join(different)}.")
-        return site._replace(agreed=Hardware(*heard[0][0]))
 
     def owners(self, fleets: Sequence[Fleet], pending: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The process that takes each pending run, or -1. Whole tiles are dealt round in turn."""
@@ -76,8 +81,9 @@ class Team:
         from jax.experimental.multihost_utils import live_devices, process_allgather
 
         # A collective gives up on a late process within a minute. This barrier waits for as long as that one lives.
-        with live_devices(jax.devices()):
-            pass
+        if jax.distributed.is_initialized():
+            with live_devices(jax.devices()):
+                pass
         lengths = process_allgather(np.frombuffer(np.int64(len(message)).tobytes(), np.uint8)).view(np.int64)[:, 0]
         padded = message.ljust(1 << int(lengths.max()).bit_length())  # few sizes, so few compilations
         return [line[:n].tobytes() for line, n in zip(process_allgather(np.frombuffer(padded, np.uint8)), lengths)]

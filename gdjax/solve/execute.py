@@ -43,6 +43,7 @@ class Executed(NamedTuple):
 @undebugged()
 def execute(fleets: Sequence[Fleet], execution: Execution, contest: Contest | None = None) -> Executed:
     team, pruning = Team([fleet.job for fleet in fleets]), contest and contest.policy
+    team.require_same({"prune": repr(pruning), "checkpoint": execution.checkpoint is not None})
     rungs = contest.rungs([fleet.job.budget for fleet in fleets]) if contest else []
     progress = Progress(
         fleets, execution.progress if team.rank == 0 else False, contest.expected_share if contest else 1

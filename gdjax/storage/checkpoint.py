@@ -65,9 +65,7 @@ class Store:
         with self._team.failing_together():
             found = self._found = self._folder.read()
             self._identify(fleets)
-        write = found and found.get("write", "format 1")
-        if len(set(self._team.gathered(str(write).encode()))) > 1:
-            raise ValueError(f"The processes see different files in {self._folder.path}. Use shared storage.")
+        self._team.require_same({"checkpoint's files, which must be on shared storage": found and found.get("write", 1)})
         if found is None:
             return 0
         for fleet, group in zip(fleets, found["groups"], strict=True):
@@ -111,7 +109,7 @@ class Store:
         contents = {"write": uuid.uuid4().hex, "versions": digests.versions(), "problem": self._identity}
         try:
             self._folder.write(contents | {"rungs": rungs, "groups": [*map(_group, fleets)]})
-        except OSError as error:
+        except (OSError, MemoryError) as error:
             if not self._failed:
                 warnings.warn(
                     f"The checkpoint in {self._folder.path} could not be written, and is as it was: {error}. The call "
@@ -154,7 +152,8 @@ class Store:
         forgiven = digests.TRACED if found["versions"] != digests.versions() else ()
         if refused := [name for name in different if name not in forgiven]:
             raise self._refusal(refused)
-        self._doubted = bool(different) or found["format"] == 1
+        opaque = any("pure_callback" in fleet.blueprint.user_primitives for fleet in fleets)
+        self._doubted = bool(different) or found["format"] == 1 or opaque
 
     def _restore(self, fleet: Fleet, group: dict[str, Any], format: int) -> None:
         if format == 1:  # what it lacks starts afresh

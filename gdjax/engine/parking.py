@@ -44,43 +44,62 @@ def slabs_of(rows: np.ndarray, cohort: int, plan: Plan, workers: int) -> list[Sl
 
 
 class Table:
-    """A pytree for each of many runs, kept on the host as one array a leaf."""
+    """A pytree for each of many runs, kept on the host as one array a leaf. A typed PRNG key is kept as its data."""
 
     def __init__(self, like: PyTree, runs: int) -> None:
         shapes, self.treedef = jax.tree.flatten(like)
-        self.leaves: list[Any] = [np.zeros((runs, *shape.shape), shape.dtype) for shape in shapes]
+        self._keys = {i: shape.dtype for i, shape in enumerate(shapes) if _is_key(shape)}
+        self.leaves: list[Any] = self._blank(shapes, runs)
 
     @property
     def tree(self) -> PyTree:
-        return self.treedef.unflatten(self.leaves)
+        return self.treedef.unflatten(self._typed(self.leaves))
 
     def columns(self) -> list[np.ndarray]:
         """The leaves as host arrays with one entry a run. Writing to them changes the table."""
         return self.leaves
 
     def take(self, slab: Slab) -> list[Any]:
-        return [slab.pack(leaf, slab.rows) for leaf in self.leaves]
+        return self._typed([slab.pack(leaf, slab.rows) for leaf in self.leaves])
 
     def put(self, slab: Slab, tree: PyTree) -> None:
-        for leaf, new in zip(self.leaves, jax.tree.leaves(tree)):
+        for leaf, new in zip(self.leaves, self._raw(jax.tree.leaves(tree))):
             _as_items(leaf)[slab.rows] = _as_items(slab.unpack(new))
+
+    def _blank(self, shapes: list[Any], runs: int) -> list[Any]:
+        return [np.zeros((runs, *shape.shape), shape.dtype) for shape in self._raw_shapes(shapes)]
+
+    def _raw_shapes(self, shapes: list[Any]) -> list[Any]:
+        return [jax.eval_shape(jax.random.key_data, a) if i in self._keys else a for i, a in enumerate(shapes)]
+
+    def _raw(self, leaves: list[Any]) -> list[Any]:
+        return [jax.random.key_data(a) if i in self._keys else a for i, a in enumerate(leaves)]
+
+    def _typed(self, leaves: list[Any]) -> list[Any]:
+        return [
+            jax.random.wrap_key_data(a, dtype=self._keys[i]) if i in self._keys else a for i, a in enumerate(leaves)
+        ]
 
 
 class Solo(Table):
     """The pytree of a lone run, which stays on its device and keeps its sharding."""
-
-    def __init__(self, like: PyTree, runs: int) -> None:
-        self.leaves, self.treedef = jax.tree.flatten(like)
 
     def columns(self) -> list[np.ndarray]:
         self.leaves = [np.array(a) if hasattr(a, "__array__") else np.zeros(a.shape, a.dtype) for a in self.leaves]
         return [leaf[None] for leaf in self.leaves]
 
     def take(self, slab: Slab) -> list[Any]:
-        return self.leaves
+        return self._typed(self.leaves)
 
     def put(self, slab: Slab, tree: PyTree) -> None:
-        self.leaves = jax.tree.leaves(tree)
+        self.leaves = self._raw(jax.tree.leaves(tree))
+
+    def _blank(self, shapes: list[Any], runs: int) -> list[Any]:
+        return [np.zeros(a.shape, a.dtype) if i in self._keys else a for i, a in enumerate(self._raw_shapes(shapes))]
+
+
+def _is_key(like: Any) -> bool:
+    return not isinstance(like.dtype, np.dtype)
 
 
 def _as_items(array: np.ndarray) -> np.ndarray:

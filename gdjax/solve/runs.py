@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree
 from gdjax.run.result import Result
 from gdjax.solve.frames import history_frame, runs_frame
@@ -34,6 +35,7 @@ class Runs(Table):
     def _repr_html_(self) -> str:
         return summary_html(self)
 
+    @without_mesh()
     def minima(
         self, tol: float | None = None, invariant: Callable[[PyTree], PyTree] | None = None, **again: Any
     ) -> Minima:
@@ -56,6 +58,7 @@ class Runs(Table):
         with jax.enable_x64(self._recipe.x64):
             return find_minima(self, tol, invariant, again)
 
+    @without_mesh()
     def rerun(
         self, index: int | Result, *, record_every: int | None = None, record_params: bool = False, **again: Any
     ) -> Result:
@@ -96,6 +99,7 @@ class Runs(Table):
         save_table(self, path)
 
 
+@without_mesh()
 def load(path: FilePath, like: PyTree = None) -> Runs:
     """The table that `Runs.save` wrote. Nothing in the file is imported or run.
 

@@ -16,6 +16,7 @@ from gdjax.engine.fleet import Fleet
 from gdjax.engine.team import Team
 from gdjax.engine.voyage import Voyage
 from gdjax.storage import archive, digests, format1, groups, schema, verify
+from gdjax.storage.budget import is_futile
 from gdjax.storage.folder import Folder
 
 SECONDS, TIME_SHARE = 10.0, 0.05
@@ -65,7 +66,9 @@ class Store:
         with self._team.failing_together():
             found = self._found = self._folder.read()
             self._identify(fleets)
-        self._team.require_same({"checkpoint's files, which must be on shared storage": found and found.get("write", 1)})
+        self._team.require_same(
+            {"checkpoint's files, which must be on shared storage": found and found.get("write", 1)}
+        )
         if found is None:
             return 0
         for fleet, group in zip(fleets, found["groups"], strict=True):
@@ -86,8 +89,7 @@ class Store:
             for fleet in fleets if self._doubted else ():
                 if part := next(verify.differences(fleet), None):
                     raise self._refusal([part])
-            for fleet, group in zip(fleets, self._found["groups"]):
-                self._check_budget(fleet, group)
+            self._check_budgets(fleets, [group["budget"] for group in self._found["groups"]])
             if self._found["format"] == 1:
                 self._lock()
                 if not self._folder.has_format_1:
@@ -146,6 +148,8 @@ class Store:
         expected = self._identity = digests.identity(jobs) | {"prune": policy} | budgets
         if found is None:
             return
+        if len(found["groups"]) != len(jobs):
+            raise self._refusal(["axes"])
         if found["format"] == 1:
             expected = format1.identity(jobs) | {"prune": format1.pruning_text(self._pruning)} | budgets
         different = [name for name, value in expected.items() if found["problem"].get(name) != value]
@@ -171,11 +175,19 @@ class Store:
         except ValueError as error:
             raise self._refusal([f"state ({error})"]) from error
 
-    def _check_budget(self, fleet: Fleet, group: dict[str, Any]) -> None:
-        if (reached := int(np.max(fleet.state.tree.steps))) > fleet.job.budget:
+    def _check_budgets(self, fleets: Sequence[Fleet], before: Sequence[int]) -> None:
+        for fleet in fleets:
+            if (reached := int(np.max(fleet.state.tree.steps))) > fleet.job.budget:
+                raise ValueError(
+                    f"The checkpoint in {self._folder.path} is at step {reached:,}, past this call's budget of "
+                    f"{fleet.job.budget:,}. Raise the budget, or use another folder."
+                )
+        raised = [(f, budget) for f, budget in zip(fleets, before) if f.job.budget > budget and f.unfinished.any()]
+        if raised and all(is_futile(fleet) for fleet, _ in raised):
             raise ValueError(
-                f"The checkpoint in {self._folder.path} is at step {reached:,}, past this call's budget of "
-                f"{fleet.job.budget:,}. Raise the budget, or use another folder."
+                f"The checkpoint in {self._folder.path} had a budget of {raised[0][1]:,} steps, and its schedule holds "
+                "the learning rate at 0 from there on, so a larger budget would change nothing. Use a longer schedule "
+                "and another folder, or go on from the result's .params with a new rule."
             )
 
     def _refusal(self, parts: Iterable[str]) -> ValueError:

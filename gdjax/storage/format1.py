@@ -70,10 +70,10 @@ def read_checkpoint(folder: Path, label: dict[str, Any]) -> dict[str, Any]:
     about = json.loads((step / "about" / "metadata").read_text())
     alone = ocp.options.MultiprocessingOptions(rank, {rank}, f"gdjax{rank}")
     arrays = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone).restore(epath.Path(step / "runs"))
-    groups = [
-        {"spacing": schema.record_from("Spacing", dict(zip(SPACING, group["spacing"]))), "arrays": arrays[str(index)]}
-        for index, group in enumerate(about["groups"])
-    ]
+    groups = []
+    for index, group in enumerate(about["groups"]):
+        saved, spacing = arrays[str(index)], schema.record_from("Spacing", dict(zip(SPACING, group["spacing"])))
+        groups.append({"arrays": saved, "spacing": spacing, "budget": int(saved["clock"].max())})  # as far as is known
     known = {"format": 1, "versions": label.get("versions", {}), "problem": dict(label["problem"])}
     return known | {"rungs": int(about["rungs"]), "groups": groups}
 

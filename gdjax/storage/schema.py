@@ -88,7 +88,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "Spacing": (history.Spacing, "stride density"),
 }
 PLAN_VERSION = 1  # raise it if a field of `Plan` changes its meaning
-PORTABLE_PLAN = ("backend", "width")  # the fields that mean the same in every version
+PORTABLE_PLAN = ("backend", "width", "axis", "shares")  # the fields that mean the same in every version
 
 
 def tag_of(node: Any) -> str | None:

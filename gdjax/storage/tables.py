@@ -93,7 +93,9 @@ def read_table(path: archive.FilePath, templates: list[Template], axis_class: ty
         manifest = format1.table_manifest(manifest) if manifest["format"] == 1 else manifest
         decode, axes = Decoder(read, axis_class), manifest["coords"]
         parts = [_decoded(decode, part, templates) for part in manifest["parts"]]
-        coords = {name: decode(axes[name]) for name in AXIS_MAPS} | {name: frozenset(axes.get(name, ())) for name in AXIS_SETS}
+        coords = {name: decode(axes[name]) for name in AXIS_MAPS} | {
+            name: frozenset(axes.get(name, ())) for name in AXIS_SETS
+        }
         # A start that holds several models cannot borrow its classes from one of them.
         alike = len({(str(part["outline"]), part["statics"]) for part in manifest["parts"]}) == 1
         decode.template = decode.template if alike else None

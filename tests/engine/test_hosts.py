@@ -1,7 +1,11 @@
 """Real processes, joined on loopback."""
 
+import os
+import shutil
+import signal
 import socket
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -9,10 +13,16 @@ from tests.common import assert_same_bits, finished, python
 from tests.engine import long_sweep
 from tests.engine.test_checkpoint import latest
 
+DELAY = os.environ.get("GDJAX_HOST_DELAY", 40)  # seconds; XLA's collectives wait for 30
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
 
 def start_two(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     arguments = [(tmp_path / f"{rank}.npz", tmp_path / "runs", port, 2, rank) for rank in (0, 1)]
     return [python(long_sweep.__file__, *each, JAX_PLATFORMS="cpu") for each in arguments]
 
@@ -44,3 +54,15 @@ def test_two_processes_give_the_one_process_table_and_survive_a_death(tmp_path):
     plain = {f"plain {name}": column for name, column in long_sweep.columns(long_sweep.sweep(300)).items()}
     for rank in (0, 1):
         assert_same_bits(dict(np.load(tmp_path / f"{rank}.npz")), plain | long_sweep.columns(long_sweep.pruned()))
+
+
+def test_processes_meet_late_fail_together_and_save_at_sigterm(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("checkpoint-format-1.zip"), tmp_path / "old")
+    script, port = Path(__file__).with_name("uneven_hosts.py"), free_port()
+    processes = [python(script, tmp_path, port, rank, DELAY, JAX_PLATFORMS="cpu") for rank in (0, 1)]
+    try:
+        outputs = [process.communicate(timeout=300 + float(DELAY))[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert -signal.SIGTERM in [process.returncode for process in processes] and latest(tmp_path / "ended"), outputs

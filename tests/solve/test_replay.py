@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import gdjax as gd
-from tests.common import assert_same_bits, draw_network, himmelblau, key, network, quadratic, regression
+from tests.common import assert_same_bits, draw_network, himmelblau, key, network, quadratic, regression, squares
 
 
 @pytest.mark.parametrize("width", [4, 16])
@@ -46,3 +46,18 @@ def test_a_rerun_solves_the_problem_as_it_was():
     runs = gd.sweep(lambda x: quadratic(x - now["target"]), 0.0, gd.GradientDescent(gd.Axis("lr", [0.5, 1])), steps=1)
     now["target"] = 2.0
     assert runs.rerun(0).params == 0.5
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_keyword_given_again_is_as_it_was_or_is_refused(loaded, tmp_path):
+    given = {"loss": squares, "data": regression()}
+    runs = gd.sweep(**given, start=np.zeros(3), rule=gd.Adam(gd.Axis("lr", [0.1, 0.2])), steps=20, stop=())
+    if loaded:
+        runs.save(tmp_path / "runs")
+        runs = gd.load(tmp_path / "runs")
+    assert runs.rerun(1, **given, steps=20, stop=(), keep="last").loss == runs[1].loss
+    others = {"steps": 40, "epochs": 5, "stop": gd.TimeLimit(9), "keep": "best", "reduction": "sum", "width": 2}
+    others |= {"seed": 1, "batch_size": 10, "val_data": regression(), "start": np.ones(3), "checkpoint": tmp_path}
+    for name, value in others.items():
+        with pytest.raises((TypeError, ValueError)):
+            runs.rerun(1, **given, **{name: value})

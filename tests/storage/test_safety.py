@@ -21,7 +21,9 @@ RATES = np.array([0.01, 0.02, 0.03])
 
 
 def sweep(steps, checkpoint=None):
-    return gd.sweep(quadratic, 1.0, gd.GradientDescent(gd.Axis("lr", RATES)), steps=steps, stop=(), checkpoint=checkpoint)
+    return gd.sweep(
+        quadratic, 1.0, gd.GradientDescent(gd.Axis("lr", RATES)), steps=steps, stop=(), checkpoint=checkpoint
+    )
 
 
 def after_parking(monkeypatch, action):
@@ -153,12 +155,38 @@ def test_a_checkpoint_works_off_the_main_thread(tmp_path):
         assert (pool.submit(sweep, 5, tmp_path).result().steps == 5).all()
 
 
-def test_a_rule_whose_state_holds_a_key_resumes(tmp_path):
+@pytest.mark.parametrize("several", [False, True])
+def test_a_rule_whose_state_holds_a_key_resumes(several, tmp_path):
     def solve(steps, **options):
-        return gd.minimize(quadratic, jnp.ones(2), optax.noisy_sgd(0.1, key=key()), steps=steps, **options).params
+        call, start = (gd.sweep, gd.Axis("start", [1.0, 2.0])) if several else (gd.minimize, jnp.ones(2))
+        return call(quadratic, start, optax.noisy_sgd(0.1, key=key()), steps=steps, **options).params
 
     solve(3, checkpoint=tmp_path)
     assert_same_bits(solve(6, checkpoint=tmp_path), solve(6))
+
+
+@pytest.mark.parametrize(
+    ("rule", "refused"),
+    [
+        (gd.Clipped(gd.Adam(gd.WarmupCosine(gd.Axis("lr", [0.01, 0.02]), 10)), 1.0), True),
+        (optax.sgd(optax.linear_schedule(0.1, 0.0, 8)), True),
+        (gd.Adam(gd.WarmupCosine(0.01, gd.Axis("length", [10, 30]))), False),
+        (gd.Adam(gd.WarmupCosine(0.01, 10, end=1e-5)), False),
+        (gd.Grouped({0: gd.Adam(gd.WarmupCosine(0.01, 10)), 1: gd.Adam(0.01)}, [0, 1]), False),
+    ],
+    ids=["cosine", "optax", "one goes on", "floor", "one group goes on"],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_larger_budget_is_refused_if_no_run_could_move(rule, refused, tmp_path):
+    def solve(steps):
+        return gd.sweep(lambda p: p[0] ** 2 + p[1] ** 2, [1.0, 1.0], rule, steps=steps, stop=(), checkpoint=tmp_path)
+
+    first = solve(10)
+    if refused:
+        with pytest.raises(ValueError, match="learning rate at 0"):
+            solve(30)
+    else:
+        assert (solve(30).loss < first.loss).any()
 
 
 @pytest.mark.parametrize("text", ["nan", "1e3", "None", "{0}", "at 0x1f", "a/b\n\udc80", '{"is": "array"}', ""])

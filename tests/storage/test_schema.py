@@ -22,12 +22,12 @@ RENAMED = {"Moments": "Averages", "square": "second", "Best": "Kept", "first_los
 SWAPPED = {"Run": ("grad", "point"), "_AdamFamily": ("b1", "b2"), "Result": ("loss", "grad_norm")}
 LATER = """
 import numpy as np, gdjax as gd
-from tests.storage.test_schema import call, stored_call
+from tests.storage.test_schema import by_setting, call, stored_call
 
 table = gd.load("table.gdjax")
 moments = table[-1].state.memory
 assert type(moments).__name__ == "Averages"
-found = dict(new=call(steps=9, checkpoint="new").params, old=stored_call(steps=5, checkpoint="old").params)
+found = dict(new=by_setting(call(steps=9, checkpoint="new")), old=stored_call(steps=5, checkpoint="old").params)
 np.savez("found.npz", **found, second=moments.second, loss=table.loss)
 """
 
@@ -35,6 +35,10 @@ np.savez("found.npz", **found, second=moments.second, loss=table.loss)
 def call(**options):
     rule = gd.Adam(0.1, b1=gd.Axis("b1", [0.5, 0.9]), b2=gd.Axis("b2", [0.6, 0.9, 0.99]))
     return gd.sweep(quadratic, np.ones(2), rule, stop=gd.Plateau(50), keep="best", **options)
+
+
+def by_setting(runs):
+    return runs.params[np.lexsort((runs["b1"], runs["b2"]))]
 
 
 def edited(source):
@@ -63,7 +67,7 @@ def test_renaming_and_reordering_breaks_no_file(tmp_path):
     script = f"import sys; sys.path.insert(1, {str(ROOT)!r})\n{LATER}"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=300)
     found = np.load(tmp_path / "found.npz")
-    np.testing.assert_allclose(found["new"], call(steps=9).params, rtol=1e-5)
+    np.testing.assert_allclose(found["new"], by_setting(call(steps=9)), rtol=1e-5)
     np.testing.assert_allclose(found["old"], stored_call(steps=5).params, rtol=1e-3)
     np.testing.assert_array_equal(found["second"], runs[-1].state.memory.square)
     np.testing.assert_array_equal(found["loss"], runs.loss)

@@ -16,8 +16,8 @@ BATCHES = FULL | {"batch_size": 20, "key": key()}
 
 def rewritten(w, batch):
     """`squares` in other operations, and with other rounding."""
-    errors = jnp.sum(batch[0][::-1] * w[None], axis=1) - batch[1][::-1]
-    return errors @ errors / len(errors)
+    errors = jnp.sum(batch[0] * (3 * w[None]), axis=1) / 3 - batch[1]
+    return jnp.sum(errors * errors) / len(errors)
 
 
 def noisy(loss):
@@ -25,7 +25,7 @@ def noisy(loss):
 
 
 def two(loss):
-    return gd.Axis("loss", {"first": squares, "second": loss})
+    return gd.Axis("loss", {"first": lambda w, batch: 2 * squares(w, batch), "second": loss})
 
 
 @pytest.fixture(params=["jax"])
@@ -65,7 +65,9 @@ def test_the_decision_is_free_of_units_at_a_minimum_near_zero(scale, upgrade, tm
     centred = Y - Y.mean()
 
     def solve(loss):
-        return gd.minimize(lambda m: scale * loss(m), 1.0, gd.GradientDescent(0.5 / scale), steps=3, checkpoint=tmp_path)
+        return gd.minimize(
+            lambda m: scale * loss(m), 1.0, gd.GradientDescent(0.5 / scale), steps=3, checkpoint=tmp_path
+        )
 
     first = solve(lambda m: jnp.mean((m - centred) ** 2))
     upgrade()

@@ -1,0 +1,38 @@
+"""Whether restored runs can go on to a call's budget."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax.engine.fleet import Fleet
+from gdjax.pytree import Column
+from gdjax.rules import Grouped, Rule, Wrapper
+from gdjax.rules.schedule_end import earliest_end, rate_schedules
+
+
+def is_futile(fleet: Fleet) -> bool:
+    """Whether the learning rate of each unfinished run is 0 from where it stands to the end of the budget."""
+    job, rows = fleet.job, np.flatnonzero(fleet.unfinished)
+
+    def stands_still(row: int) -> bool:
+        def value(leaf: Any) -> Any:
+            return leaf.values[leaf.index[job.places[leaf.dim][row]]] if isinstance(leaf, Column) else leaf
+
+        offset = int(job.problem.offset)
+        return _has_ended(jax.tree.map(value, job.problem.rule), offset + fleet.clock[row], offset + job.budget)
+
+    dims = [leaf.dim for leaf in jax.tree.leaves(job.problem.rule) if isinstance(leaf, Column)]
+    settings = np.stack([fleet.clock[rows], *(job.places[dim][rows] for dim in dims)], axis=1)
+    return all(map(stands_still, rows[np.unique(settings, axis=0, return_index=True)[1]]))
+
+
+def _has_ended(rule: Rule, step: int, last: int) -> bool:
+    if isinstance(rule, Wrapper):
+        return _has_ended(rule.rule, step, last)
+    if isinstance(rule, Grouped):
+        return all(_has_ended(part, step, last) for part in rule.rules.values())
+    ends = [earliest_end(schedule, last) for schedule in rate_schedules(rule)]
+    return bool(ends) and all(end is not None and end.rate == 0 and end.step <= step for end in ends)

@@ -65,4 +65,5 @@ def test_processes_meet_late_fail_together_and_save_at_sigterm(tmp_path):
     finally:
         for process in processes:
             process.kill()
-    assert -signal.SIGTERM in [process.returncode for process in processes] and latest(tmp_path / "ended"), outputs
+    assert -signal.SIGTERM in [process.returncode for process in processes], "\n".join(outputs)
+    assert latest(tmp_path / "ended")

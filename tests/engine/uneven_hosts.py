@@ -12,8 +12,6 @@ import pytest
 
 import gdjax as gd
 from tests.common import quadratic
-from tests.engine.test_checkpoint import stored_call
-from tests.storage.test_safety import RATES, after_parking, sweep
 
 
 def main(folder, port, rank, delay):
@@ -21,6 +19,10 @@ def main(folder, port, rank, delay):
     jax.distributed.initialize(
         address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
+    # These make arrays as they are imported, which must come after that.
+    from tests.engine.test_checkpoint import stored_call
+    from tests.storage.test_safety import RATES, after_parking, sweep
+
     for steps in (5, 10):
         own = gd.minimize(quadratic, 1.0 + rank, gd.GradientDescent(0.1), steps=steps, checkpoint=folder / f"own{rank}")
     np.testing.assert_allclose(own.params, (1 + rank) * 0.9**10, rtol=1e-5)

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from gdjax import rules
+from gdjax.compile.options import COMPILER_OPTIONS
 from gdjax.data.batches import Batches
 from gdjax.data.source import SourceError
 from gdjax.data.stream import Stream
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "COMPILER_OPTIONS",
     "Axis",
     "Batches",
     "Checkpoint",

@@ -59,10 +59,6 @@ class Fleet:
         return not self.blueprint.user_primitives.isdisjoint(FACTORIZATIONS)
 
     @property
-    def needs_solitude(self) -> bool:
-        return False
-
-    @property
     def bytes_needed(self) -> tuple[int, int]:
         """For the runs and for their history. Results are copied once as they are assembled."""
         state = self.blueprint.state_bytes + tree_bytes(self.blueprint.run.x) + 48 + 12 * len(self.job.choices)

@@ -62,7 +62,6 @@ class Scheduler:
         self._progress = progress
         self._store: Store | None = None
         self._rungs_passed = 0
-        self._one_at_a_time = any(fleet.needs_solitude for fleet in fleets)
         self._copies: dict[Any, Any] = {}
 
     def run(self, rungs: Sequence[Rung] = (), store: Store | None = None) -> None:
@@ -90,7 +89,7 @@ class Scheduler:
                 fleet.allocate()
         with contextlib.closing(self._progress), contextlib.ExitStack() as stack:
             self._compile()
-            if any(fleet.blueprint.costs[0].factorizations and not fleet.solo for fleet in self.fleets):
+            if any(fleet.factorizes and not fleet.solo for fleet in self.fleets):
                 stack.enter_context(single_threaded_blas())
             yield
 
@@ -161,8 +160,8 @@ class Scheduler:
         return ways.items()
 
     def _dispatch(self, tasks: Sequence[Task]) -> None:
-        for together in [[task] for task in tasks] if self._one_at_a_time else [tasks] * bool(tasks):
-            self.site.run(together, self._progress.update)
+        if tasks:
+            self.site.run(tasks, self._progress.update)
             self._progress.update()
 
     def _pauses(self, fleet: Fleet) -> bool:

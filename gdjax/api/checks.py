@@ -95,9 +95,10 @@ def warn_of_ended_schedules(jobs: Sequence[Job], results: Sequence[Result] | Non
         if result is not None:
             unfinished = np.isin(result.status, (Status.STALLED, Status.MAX_STEPS, Status.TIMED_OUT))
             reached = first + np.max(result.steps, where=unfinished, initial=-first - 1)
-        for schedule in rate_schedules(job.problem.rule) if reached >= 0 else ():
-            rows = np.random.default_rng(0).choice(job.runs, min(job.runs, CHECKED_RUNS), replace=False)
-            end = earliest_end(at_rows(job, schedule, rows), last)
+        by = min(reached, last - math.ceil(IDLE_AT_ZERO * job.budget))
+        for schedule in rate_schedules(job.problem.rule) if by >= 0 else ():
+            rows = np.random.default_rng(0).choice(job.runs, CHECKED_RUNS) if job.runs > CHECKED_RUNS else slice(None)
+            end = earliest_end(at_rows(job, schedule, rows), last, max(by, first))
             if end is None or end.step > reached:
                 continue
             idle = last + 1 - max(end.step, first)

@@ -53,7 +53,7 @@ def evaluate(closed: Any, *args: Any) -> list[np.ndarray]:
     def read(var: Any) -> np.ndarray:
         if var.aval.shape:
             raise NotImplementedError("an array")
-        return np.asarray(var.val if isinstance(var, Literal) else values[var]).astype(var.aval.dtype)
+        return np.asarray(var.val if isinstance(var, Literal) else values[var], var.aval.dtype)
 
     values.update(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args]))
     for eqn in jaxpr.eqns:

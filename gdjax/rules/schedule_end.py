@@ -21,6 +21,7 @@ from gdjax.rules.schedule import Schedule, as_rate
 SAMPLES = 129  # steps at which a schedule is read
 FLOOR = 0.01  # of its peak, below which a rate that has stopped changing has ended
 RATE_NAMES = ("lr", "learning_rate", "step_size_fn")
+LIBRARIES = ("optax.", "gdjax.")  # whose closures are searched
 
 
 class End(NamedTuple):
@@ -40,16 +41,17 @@ def rate_schedules(node: Any, name: str = "") -> Iterator[Schedule]:
         children = (vars(node) if isinstance(node, Record) else node).items()
     elif isinstance(node, tuple | list):
         children = (("", child) for child in node)
-    elif inspect.isfunction(node) and str(node.__module__).startswith("optax.") and "init" not in node.__name__:
+    elif inspect.isfunction(node) and str(node.__module__).startswith(LIBRARIES) and "init" not in node.__name__:
         children = zip(node.__code__.co_freevars, (cell.cell_contents for cell in node.__closure__ or ()))
     for key, child in children:
         yield from rate_schedules(child, key)
 
 
-def earliest_end(schedule: Schedule, last: int) -> End | None:
-    """Where `schedule` falls for good to 0, or to a small floor, if that is by step `last` and can be found out.
+def earliest_end(schedule: Schedule, last: int, by: int | None = None) -> End | None:
+    """Where `schedule` falls for good to 0, or to a small floor, up to step `last`, if that can be found out.
 
-    Its numbers may be vectors, with an entry for each run. A rate that is 0 throughout never ends.
+    An end after step `by` is not looked for. The schedule's numbers may be vectors, with an entry for each run. A
+    rate that is 0 throughout never ends.
     """
     numbers, treedef = jax.tree.flatten(schedule)
     with contextlib.suppress(NotImplementedError, jax.errors.TracerArrayConversionError), np.errstate(all="ignore"):
@@ -60,6 +62,8 @@ def earliest_end(schedule: Schedule, last: int) -> End | None:
             (values,) = evaluate(closed, steps, *(np.asarray(number).reshape(-1, 1) for number in numbers))
             return np.atleast_2d(abs(values) + np.zeros_like(steps))
 
+        if by is not None and np.ptp(rates(np.array([by, last])), axis=1).all():
+            return None
         steps = np.concatenate([np.linspace(0, last, SAMPLES), np.geomspace(1, max(last, 1), SAMPLES).clip(max=last)])
         steps = np.unique(steps.round().astype(np.int32))
         sampled = rates(steps)

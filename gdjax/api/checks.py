@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -85,9 +86,9 @@ def _is_random(job: Job) -> bool:
     return form.has_key or shuffles or draws
 
 
-def warn_of_ended_schedules(jobs: Sequence[Job], results: Sequence[Result] | None = None) -> None:
+def warn_of_ended_schedules(jobs: Sequence[Job], results: Sequence[Result] = ()) -> None:
     """Warns if a learning rate ends well before the budget. Given `results`, only if a run was left unfinished then."""
-    for job, result in zip(jobs, results or [None] * len(jobs)):
+    for job, result in itertools.zip_longest(jobs, results):
         if isinstance(job.problem.offset, jax.core.Tracer) or not job.budget:
             continue
         first = int(job.problem.offset)

@@ -18,6 +18,7 @@ from gdjax.engine.job import Job
 from gdjax.engine.primitives import flags_of, varying
 from gdjax.pytree import Column, is_key
 from gdjax.run.tracing import fingerprint
+from gdjax.run.walk import bound, walk
 from gdjax.solve.coordinates import Coordinates
 from gdjax.solve.grid import Cell
 
@@ -79,25 +80,37 @@ def _measure(job: Job) -> Measure:
     problem = job.problem
     loss = problem.reported_loss or problem.loss
     traced = next(iter(loss.traces.values()))
-    jaxpr, batch = traced.code.jaxpr, jax.tree.leaves(problem.val_data)
+    like = [
+        jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, weak_type=v.aval.weak_type) for v in traced.code.jaxpr.invars
+    ]
+    closed = jax.make_jaxpr(lambda *inputs: walk(traced.code.jaxpr, inputs, _inlined))(*like)
+    jaxpr, batch = getattr(closed, "jaxpr", closed), jax.tree.leaves(problem.val_data)
     # The inputs are the captured arrays, the parameters, the batch, the args and perhaps a key.
     parameters = len(traced.code.arguments) - len(batch) - len(loss.args) - problem.form.has_key
-    given = dict(zip(jaxpr.invars, [*traced.consts, *[None] * parameters, *batch, *loss.args]))
-    of_model = varying(jaxpr, traced.code.flags(traced.code.arguments[:parameters]))
-    of_data = varying(jaxpr, traced.code.flags(traced.code.arguments[parameters : parameters + len(batch)]))
-    targets, predictions = of_data - of_model, set()
+    sources = ["captured"] * len(traced.consts) + ["model"] * parameters + ["data"] * len(batch)
+    of_model, of_data = (varying(jaxpr, [source == kind for source in sources]) for kind in ("model", "data"))
+    values = [*closed.consts, *traced.consts, *[None] * parameters, *batch, *loss.args]
+    given = dict(zip([*jaxpr.constvars, *jaxpr.invars], values))
+    targets = of_data - of_model
+    predictions: set[Any] = set()
     for eqn in jaxpr.eqns:
         if eqn.params.get("name", eqn.primitive.name) in COMPARISONS and any(flags_of(eqn.invars, targets)):
             predictions.update(var for var, flag in zip(eqn.invars, flags_of(eqn.invars, of_model)) if flag)
-    needed, kept = dict.fromkeys(_variables(jaxpr.outvars[:1])), []
+    needed = dict.fromkeys(_variables(jaxpr.outvars[:1]))
+    kept: list[Any] = []
     for eqn in reversed(jaxpr.eqns):
         if any(var in needed and var not in predictions for var in eqn.outvars):
             kept.insert(0, eqn)
             needed |= dict.fromkeys(_variables(eqn.invars))
-    inputs = [var for var in needed if var in predictions or var in jaxpr.invars]
+    inputs = [var for var in needed if var in predictions or var in given or var in jaxpr.invars]
     part = types.SimpleNamespace(constvars=[], invars=inputs, eqns=kept, outvars=jaxpr.outvars[:1])
     operations, shapes = tuple(eqn.primitive.name for eqn in kept), tuple(var.aval.shape for var in inputs)
     return Measure(operations, shapes, fingerprint(part), [given[var] for var in inputs if given.get(var) is not None])
+
+
+def _inlined(eqn: Any, arrays: list[Any]) -> list[Any]:
+    opens = eqn.primitive.name == "jit" and eqn.params["name"] not in COMPARISONS
+    return walk(eqn.params["jaxpr"], arrays, _inlined) if opens else bound(eqn, *arrays)
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:

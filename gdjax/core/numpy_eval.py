@@ -48,14 +48,14 @@ OPERATIONS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in
 
 def evaluate(closed: Any, *args: Any) -> list[np.ndarray]:
     """The outputs, for arrays of arguments that broadcast. Raises `NotImplementedError` for any other operation."""
-    jaxpr, values = closed.jaxpr, {}
+    jaxpr = getattr(closed, "jaxpr", closed)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args]))
 
     def read(var: Any) -> np.ndarray:
         if var.aval.shape:
             raise NotImplementedError("an array")
         return np.asarray(var.val if isinstance(var, Literal) else values[var], var.aval.dtype)
 
-    values.update(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args]))
     for eqn in jaxpr.eqns:
         name, inputs = eqn.primitive.name, [read(var) for var in eqn.invars]
         if name == "jit":

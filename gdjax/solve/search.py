@@ -163,7 +163,9 @@ def _distinct(draws: list[np.ndarray], possible: list[range]) -> list[np.ndarray
     total = math.prod(map(len, possible))
     strides = [math.prod(map(len, possible[place + 1 :])) for place in range(len(possible))]
     # Python's integers, since the number of combinations can pass 2**64.
-    codes = sum((drawn.astype(object) - each.start) * stride for drawn, each, stride in zip(draws, possible, strides))
+    codes: Any = sum(
+        (drawn.astype(object) - each.start) * stride for drawn, each, stride in zip(draws, possible, strides)
+    )
     following: dict[int, int] = {}  # for each used combination, a later one with none unused between them
     chosen = []
     for code in codes:

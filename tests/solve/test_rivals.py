@@ -32,6 +32,7 @@ def sweep(loss=loss, **options):
         {"loss": functools.partial(loss, delta=Axis("rival", [0.01, 9.0]))},
         {"args": {"delta": Axis("rival", [0.01, 9.0])}},
         {"args": {"decay": Axis("rival", [0.0, 0.1])}},
+        {"args": {"delta": Axis("rival", [0.01, 9.0])}, "loss": jax.jit(loss)},
         {"args": {"unit": Axis("rival", [0.1, 1.0])}},
         {"args": {"decay": 0.1, "power": Axis("rival", [2, 4])}},
         {"args": Axis("rival", {"plain": {}, "ridge": {"decay": 0.1}})},
@@ -55,6 +56,7 @@ def test_rival_measures_are_not_ranked(options):
         {"args": {"activation": Axis("model", {"wrong": jnp.cos, "right": lambda v: v})}},
         {"loss": functools.partial(loss, activation=Axis("model", {"wrong": jnp.cos, "right": lambda v: v}))},
         {"args": {"gain": Axis("model", {"wrong": 0.1, "right": 1.0})}},
+        {"args": {"gain": Axis("model", {"wrong": 0.1, "right": 1.0})}, "loss": jax.jit(loss)},
         {"args": {"gain": Axis("model", {"wrong": 0.1, "right": 1.0}), "idle": Axis("idle", [0.0, 1.0])}},
         {"args": {"decay": Axis("model", {"wrong": 0.2, "right": 0.0})}, "eval_args": {"decay": 0.0}},
         {

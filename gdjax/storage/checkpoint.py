@@ -21,6 +21,7 @@ from gdjax.storage.folder import Folder
 
 SECONDS, TIME_SHARE = 10.0, 0.05
 PRUNED_BUDGET = "budget (which pruning depends on)"
+OTHER_TRACES = "other traces"  # they depend on the device too, so a difference only calls for the numbers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +138,7 @@ class Store:
             if self._team.rank == 0:
                 self._folder.lock()
         except OSError:
-            if not any(self._folder.path.glob("*.json")):  # a checkpoint that cannot be written can still be read
+            if not self._folder.is_labelled:  # a checkpoint that cannot be written can still be read
                 raise
 
     def _identify(self, fleets: Sequence[Fleet]) -> None:
@@ -145,7 +146,9 @@ class Store:
         jobs, found = [fleet.job for fleet in fleets], self._found
         budgets = {PRUNED_BUDGET: self._pruning and [job.budget for job in jobs]}
         policy = digests.digest(self._pruning and vars(self._pruning))
-        expected = self._identity = digests.identity(jobs) | {"prune": policy} | budgets
+        expected = self._identity = (
+            digests.identity(jobs) | {"prune": policy, OTHER_TRACES: digests.other_traces(jobs)} | budgets
+        )
         if found is None:
             return
         if len(found["groups"]) != len(jobs):
@@ -154,7 +157,7 @@ class Store:
             expected = format1.identity(jobs) | {"prune": format1.pruning_text(self._pruning)} | budgets
         different = [name for name, value in expected.items() if found["problem"].get(name) != value]
         forgiven = digests.TRACED if found["versions"] != digests.versions() else ()
-        if refused := [name for name in different if name not in forgiven]:
+        if refused := [name for name in different if name not in (*forgiven, OTHER_TRACES)]:
             raise self._refusal(refused)
         opaque = any("pure_callback" in fleet.blueprint.user_primitives for fleet in fleets)
         self._doubted = bool(different) or found["format"] == 1 or opaque

@@ -37,6 +37,11 @@ def identity(jobs: Sequence[Job]) -> dict[str, str]:
     return {name: digest([part[name] for part in parts]) for name in parts[0]}
 
 
+def other_traces(jobs: Sequence[Job]) -> str:
+    """Of the loss on every shape of batch that it meets. `identity` covers the first."""
+    return digest([[ADDRESS.sub("", repr(t.code)) for t in job.problem.loss.traces.values()] for job in jobs])
+
+
 def digest(tree: Any) -> str:
     """Of the structure and the leaves. It depends on stored names, and not on the order of any fields."""
     found = hashlib.sha256()

@@ -12,6 +12,8 @@ from gdjax.storage.codec import Decoder, Encoder
 
 LABEL, LOCK, ARCHIVE, DRAFT = "gdjax-checkpoint.json", "gdjax.lock", "runs.zip", "gdjax-checkpoint.json.draft"
 MANIFEST = "gdjax-state.json"
+# gdjax 0.1 reads both keys before it says that it must be upgraded.
+LABEL_TEXT = json.dumps({"format": archive.FORMAT, "problem": f"see {ARCHIVE}"}).encode()
 
 
 class Folder:
@@ -22,13 +24,21 @@ class Folder:
     def check(self) -> None:
         """Refuses a folder that belongs to something else, before anything is written to it."""
         found = {entry.name for entry in self.path.glob("*")}
-        if self.path.is_file() or (found.isdisjoint({LABEL, ARCHIVE}) and not found <= {LOCK, DRAFT}):
+        if self.path.is_file() or (LABEL not in found and not found <= {LOCK, DRAFT}):
             raise ValueError(f"{self.path} is not empty, and holds no gdjax checkpoint. Use another folder.")
+
+    @property
+    def is_labelled(self) -> bool:
+        return (self.path / LABEL).exists()
 
     @property
     def has_format_1(self) -> bool:
         """An archive comes first: it is written before the old files are removed."""
-        return not (self.path / ARCHIVE).exists() and bool(format1.steps_in(self.path))
+        return self._has_old_label and not (self.path / ARCHIVE).exists() and bool(format1.steps_in(self.path))
+
+    @property
+    def _has_old_label(self) -> bool:
+        return self.is_labelled and (self.path / LABEL).read_bytes() != LABEL_TEXT
 
     def lock(self) -> None:
         """Becomes the one writer. The system releases the lock when the process ends, however it ends."""
@@ -41,7 +51,7 @@ class Folder:
         except filelock.Timeout:
             raise self.in_use() from None
         self._lock = lock
-        if not (self.path / LABEL).exists():
+        if not self.is_labelled:
             self._write_label()
 
     def unlock(self) -> None:
@@ -57,7 +67,7 @@ class Folder:
     def read(self) -> dict[str, Any] | None:
         """What was last written, or None."""
         with archive.reporting_damage(self.path):
-            label = json.loads((self.path / LABEL).read_bytes()) if (self.path / LABEL).exists() else {}
+            label = json.loads((self.path / LABEL).read_bytes()) if self.is_labelled else {}
             archive.check_format(self.path, label.get("format", archive.FORMAT))
             if self.has_format_1:
                 return format1.read_checkpoint(self.path, label)
@@ -69,15 +79,14 @@ class Folder:
     def write(self, contents: Mapping[str, Any]) -> None:
         if self._lock is None:
             raise PermissionError(f"{self.path} could not be locked")
-        encode, upgrades = Encoder(), bool(format1.steps_in(self.path))
+        encode = Encoder()
         manifest = {"contents": encode(contents)}
         with archive.replacing(self.path / ARCHIVE, self.path / DRAFT) as file:
             archive.write(file, MANIFEST, manifest, encode.arrays)
-        if upgrades:
-            self._write_label()
+        if self._has_old_label:
             format1.remove_steps(self.path)
+            self._write_label()
 
     def _write_label(self) -> None:
-        # gdjax 0.1 reads both keys before it says that it must be upgraded.
         with archive.replacing(self.path / LABEL, self.path / DRAFT) as file:
-            file.write(json.dumps({"format": archive.FORMAT, "problem": f"see {ARCHIVE}"}).encode())
+            file.write(LABEL_TEXT)

@@ -53,7 +53,8 @@ def table_manifest(old: dict[str, Any]) -> dict[str, Any]:
 
 def steps_in(folder: Path) -> list[Path]:
     """Orbax's folders, the latest last."""
-    return sorted((path for path in folder.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name))
+    steps = {path.parent for item in ("about", "runs") for path in folder.glob(f"*/{item}/")}
+    return sorted((path for path in steps if path.name.isdecimal()), key=lambda path: int(path.name))
 
 
 def remove_steps(folder: Path) -> None:

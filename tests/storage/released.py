@@ -54,6 +54,8 @@ def cases():
     stops = gd.StepSize(1e-9), gd.Stationary(), Counting(), gd.Plateau(5), gd.GradNorm(1e-3)
     ending = {"seeds": 2, "val_data": (X, Y), "stop": gd.Plateau(1), "check_every": 3}
     stream = {"data": gd.Stream((X, Y), block_bytes=700)}
+    rows = np.tile(X, (300, 1)), np.tile(Y, 300)
+    other, long_stream = (rows[0], np.append(rows[1][:-1], np.float32(9))), {"data": gd.Stream(rows, block_bytes=10**5)}
     leaves = {"loss": bowl, "start": [np.full((2, 2), i, np.float32) for i in range(13)]}
     return {
         "search": (full, [{"loss": ridge}, {"loss": tilted}]),
@@ -63,6 +65,10 @@ def cases():
         "ended": (batches | ending | {"rule": gd.Momentum(RATES, gd.Axis("beta", [0.1, 0.9]))}, [{"loss": ridge}]),
         "streamed-passes": (full | stream | {"chunk_size": 30, "rule": gd.Momentum(RATES)}, [{"loss": tilted}]),
         "streamed-batches": (batches | stream | {"rule": gd.Adam(0.1)}, [{"loss": tilted}]),
+        "long-stream": (
+            batches | long_stream | {"rule": gd.Adam(0.1)},
+            [{"data": gd.Stream(other, block_bytes=10**5)}],
+        ),
         "optax": (full | {"rule": optax.adam(0.01)}, [{"rule": optax.adam(0.02)}]),
         "packed": (leaves | {"rule": gd.Averaged(gd.Adam(0.1)), "keep": "best", "record_params": True}, []),
     }

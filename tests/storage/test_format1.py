@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -42,8 +43,8 @@ def test_a_converged_run_stays_so_and_reading_changes_nothing(folder, name):
 @pytest.mark.parametrize("name", ["streamed-batches"])
 def test_the_old_files_go_only_after_the_new_ones_are_whole(folder, name, monkeypatch):
     call = cases()[name][0] | {"checkpoint": folder}
-    with monkeypatch.context() as patch:
-        patch.setattr(format1, "remove_steps", lambda _: None)  # as if killed there
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(format1, "remove_steps", sys.exit)
         gd.sweep(**call, steps=30)
     with pytest.raises(ValueError, match="is at step 30"):
         gd.sweep(**call, steps=STEPS)

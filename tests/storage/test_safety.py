@@ -83,6 +83,14 @@ def test_a_failed_write_keeps_the_result_and_the_earlier_checkpoint(failing, tmp
     assert len(caught) == 1 and contents(tmp_path) == before
 
 
+def test_other_things_in_the_folder_are_left_alone(tmp_path):
+    sweep(5, tmp_path)
+    sweep(5, tmp_path / "1" / "runs")
+    before = contents(tmp_path / "1")
+    sweep(10, tmp_path)
+    assert contents(tmp_path / "1") == before
+
+
 def test_a_folder_that_cannot_be_made_fails_before_any_work(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(OSError):

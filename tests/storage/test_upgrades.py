@@ -95,6 +95,18 @@ def test_other_functions_are_tried_too(call, change, part, upgrade, tmp_path):
     np.testing.assert_array_equal(gd.sweep(**call | {"loss": rewritten}).params, first.params)
 
 
+def test_a_loss_that_differs_only_on_all_the_rows_is_noticed(tmp_path):
+    def solve(scale):
+        def loss(w, batch):
+            return jnp.sum((batch[0] @ w - batch[1]) ** 2) * scale(len(batch[1]))
+
+        return gd.sweep(**FULL | {"loss": loss}, chunk_size=30, reduction="sum", steps=3, checkpoint=tmp_path)
+
+    solve(lambda rows: 0.01)
+    with pytest.raises(ValueError):
+        solve(lambda rows: 0.01 if rows <= 30 else 0.02)
+
+
 def test_a_callback_that_now_computes_something_else_is_noticed(tmp_path):
     def solve(centre):
         def on_host(x):

@@ -21,7 +21,6 @@ from gdjax.storage.folder import Folder
 
 SECONDS, TIME_SHARE = 10.0, 0.05
 PRUNED_BUDGET = "budget (which pruning depends on)"
-OTHER_TRACES = "other traces"  # they depend on the device too, so a difference only calls for the numbers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +52,7 @@ class Store:
         self._saved_clocks: list[int] = []
         self._found: dict[str, Any] | None = None
         self._identity: dict[str, Any] = {}
+        self._traces: dict[str, str] = {}
         self._doubted = False  # whether only the numbers can tell if the problem is the same
 
     def close(self) -> None:
@@ -111,7 +111,7 @@ class Store:
         began = time.monotonic()
         contents = {"write": uuid.uuid4().hex, "versions": digests.versions(), "problem": self._identity}
         try:
-            self._folder.write(contents | {"rungs": rungs, "groups": [*map(_group, fleets)]})
+            self._folder.write(contents | {"traces": self._traces, "rungs": rungs, "groups": [*map(_group, fleets)]})
         except (OSError, MemoryError) as error:
             if not self._failed:
                 warnings.warn(
@@ -147,7 +147,8 @@ class Store:
         budgets = {PRUNED_BUDGET: self._pruning and [job.budget for job in jobs]}
         policy = digests.digest(self._pruning and vars(self._pruning))
         expected = self._identity = (
-            digests.identity(jobs) | {"prune": policy, OTHER_TRACES: digests.other_traces(jobs)} | budgets
+            digests.identity(jobs) | {"prune": policy} | budgets
+        self._traces = {fleets[0].plan.backend: digests.other_traces(jobs)}  # each kind of device has its own chunks
         )
         if found is None:
             return
@@ -157,10 +158,11 @@ class Store:
             expected = format1.identity(jobs) | {"prune": format1.pruning_text(self._pruning)} | budgets
         different = [name for name, value in expected.items() if found["problem"].get(name) != value]
         forgiven = digests.TRACED if found["versions"] != digests.versions() else ()
-        if refused := [name for name in different if name not in (*forgiven, OTHER_TRACES)]:
+        if refused := [name for name in different if name not in forgiven]:
             raise self._refusal(refused)
         opaque = any("pure_callback" in fleet.blueprint.user_primitives for fleet in fleets)
-        self._doubted = bool(different) or found["format"] == 1 or opaque
+        retraced = any(found.get("traces", {}).get(name, value) != value for name, value in self._traces.items())
+        self._doubted = bool(different) or found["format"] == 1 or opaque or retraced
 
     def _restore(self, fleet: Fleet, group: dict[str, Any], format: int) -> None:
         if format == 1:  # what it lacks starts afresh
@@ -172,7 +174,8 @@ class Store:
                 saved = format1.named_arrays(fleet.job, fleet.blueprint.run, fleet.records, group["arrays"])
                 groups.fill(fleet.job, *format1.in_common(arrays, saved), format1.row_dims(fleet.job))
             elif self._upgraded:
-                groups.fill(fleet.job, *map(groups.without_outcome, (arrays, group["arrays"])), group["dims"])
+                saved = groups.without_outcome(group["arrays"])
+                groups.fill(fleet.job, groups.without_outcome(arrays), saved, group["dims"])
             else:
                 groups.fill(fleet.job, arrays, group["arrays"], group["dims"])
         except ValueError as error:

@@ -103,9 +103,8 @@ def attributes(tag: str) -> dict[str, str]:
 
 def fields_of(node: Any) -> dict[str, Any]:
     """A record's or named tuple's fields by their stored names, with the listed ones first and in order."""
-    values = (
-        node._asdict() if isinstance(node, tuple) else {f.name: vars(node)[f.name] for f in dataclasses.fields(node)}
-    )
+    names = getattr(node, "_fields", None) or [field.name for field in dataclasses.fields(node)]
+    values = {name: getattr(node, name) for name in names}
     listed = attributes(tag) if (tag := tag_of(node)) else {}
     return {stored: values.pop(attribute) for stored, attribute in listed.items()} | values
 

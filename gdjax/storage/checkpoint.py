@@ -146,10 +146,8 @@ class Store:
         jobs, found = [fleet.job for fleet in fleets], self._found
         budgets = {PRUNED_BUDGET: self._pruning and [job.budget for job in jobs]}
         policy = digests.digest(self._pruning and vars(self._pruning))
-        expected = self._identity = (
-            digests.identity(jobs) | {"prune": policy} | budgets
+        expected = self._identity = digests.identity(jobs) | {"prune": policy} | budgets
         self._traces = {fleets[0].plan.backend: digests.other_traces(jobs)}  # each kind of device has its own chunks
-        )
         if found is None:
             return
         if len(found["groups"]) != len(jobs):

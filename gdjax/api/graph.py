@@ -223,7 +223,11 @@ class Graph:
 
 def has_custom_vjp(eqn: Any) -> bool:
     inner = (each for jaxpr in jaxprs_in_params(eqn.params) for each in equations(jaxpr))
-    return any(each.primitive.name == "custom_vjp_call" for each in (eqn, *inner))
+    return any(
+        each.primitive.name in ("call_hi_primitive", "custom_vjp_call")  # the first has derivatives of its own too
+        and any(jnp.issubdtype(var.aval.dtype, jnp.inexact) for var in each.outvars)
+        for each in (eqn, *inner)
+    )
 
 
 def _prints(eqn: Any) -> bool:

@@ -11,6 +11,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
@@ -28,7 +29,7 @@ POINTWISE = ELEMENTWISE | _names(
     "bessel_i0e bessel_i1e bitcast_convert_type broadcast_in_dim clz device_put dynamic_slice dynamic_update_slice "
     "igamma igamma_grad_a igammac le_to lt_to name optimization_barrier polygamma population_count random_bits "
     "random_clone random_fold_in random_gamma random_seed random_split random_unwrap random_wrap "
-    "regularized_incomplete_beta reshape reshard sharding_constraint squeeze stack tile transpose zeta"
+    "polynomial regularized_incomplete_beta reshape reshard sharding_constraint squeeze stack tile transpose zeta"
 )
 AXES_PARAMETER = {
     **dict.fromkeys(_names("argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"), "axes"),
@@ -56,9 +57,8 @@ CALLED = {
     **dict.fromkeys(_names("checkpoint jit remat2"), "jaxpr"),
     **dict.fromkeys(_names("closed_call custom_jvp_call custom_vjp_call"), "call_jaxpr"),
 }
-DRAWS = _names("random_bits random_split")
 # Parameters that only repeat the shapes, which are checked by themselves.
-SHAPE_PARAMETERS = _names("limit_indices new_sizes shape sharding slice_sizes")
+SHAPE_PARAMETERS = _names("limit_indices new_sizes reps shape sharding slice_sizes")
 
 
 class Coupled(Exception):
@@ -127,6 +127,8 @@ class RowFlow:
         try:
             if name in CALLED:
                 return self.follow(eqn.params[CALLED[name]], other.params[CALLED[name]], inputs)
+            if name == "call_hi_primitive":
+                return self.follow(_expanded(eqn), _expanded(other), inputs)
             if name in ("cond", "scan", "while", "custom_linear_solve"):
                 return getattr(self, f"_{name}")(eqn, other, inputs)
             return self._primitive(eqn, other, inputs)
@@ -157,8 +159,8 @@ class RowFlow:
         # These two see through the wrapping of negative indices.
         if name == "select_n" and forms[0] is Form.ZERO:
             return [inputs[1]]
-        if name == "lt" and forms == [Form.INDEX, Form.ZERO] and inputs[0].columns is None:
-            return [inputs[0]._replace(form=Form.ZERO)]
+        if name == "lt" and forms[0] in (Form.INDEX, Form.ZERO) and forms[1] is Form.ZERO and not inputs[0].columns:
+            return [self.plain(eqn.outvars[0], other.outvars[0])._replace(form=Form.ZERO)]
         if Form.COUPLED in forms:
             raise Coupled(inputs[forms.index(Form.COUPLED)].reason)
         outputs = [self.plain(*pair) for pair in zip(eqn.outvars, other.outvars)]
@@ -187,7 +189,7 @@ class RowFlow:
             if name == "reshape":
                 stride = self._reshaped(eqn, inputs[0], outputs[0])
             outputs = [value._replace(stride=stride) for value in outputs]
-        elif name not in DRAWS | {"broadcast_in_dim", "iota"} and any(value.axis is not None for value in outputs):
+        elif any(value.axis is not None and not _is_uniform(eqn, value.axis) for value in outputs):
             raise Coupled("depends on the position of each row")
         return [value._replace(form=form, scale=scale) for value in outputs]
 
@@ -369,6 +371,21 @@ def _index(eqn: Any, inputs: list[Value], output: Value) -> Value:
             columns = tuple(column for column, form in enumerate(forms) if form is Form.INDEX)
             return output._replace(form=Form.INDEX, columns=columns, stride=_common_stride(others))
     raise Coupled("depends on the position of each row")
+
+
+def _is_uniform(eqn: Any, axis: int) -> bool:
+    """Whether an operation that makes a row axis out of none treats every position along it alike."""
+    if eqn.primitive.name == "tile":
+        return eqn.invars[0].aval.shape[axis] == 1
+    return eqn.primitive.name in ("broadcast_in_dim", "iota", "random_bits", "random_split")
+
+
+def _expanded(eqn: Any) -> Any:
+    """The plain operations that one of JAX's high-level primitives stands for."""
+    try:
+        return jax.make_jaxpr(eqn.params["_prim"].expand)(*eqn.params["_prim"].in_avals)
+    except (AttributeError, KeyError, NotImplementedError, TypeError):
+        raise Coupled("applies an operation that gdjax cannot follow") from None
 
 
 def _sums_rows(eqn: Any, inputs: list[Value]) -> bool:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
-from gdjax.analysis.surface import Options, Sheet, Surface
+from gdjax.analysis.surface import Options, Surface
 from gdjax.compile.options import COMPILER_OPTIONS
 from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree, as_count
@@ -64,14 +64,16 @@ def step_cost(
 
 
 def measure_cost(surface: Surface, rule: Rule, rows: int) -> StepCost:
-    def step(sheet: Sheet, x: PyTree, state: Any, batch: PyTree) -> tuple[PyTree, Any]:
-        value, grad = sheet.value_and_grad(flatten(x), batch)
+    sheet = surface.sheet(rows)
+
+    def step(arrays: list[Any], x: PyTree, state: Any, batch: PyTree) -> tuple[PyTree, Any]:
+        value, grad = jax.tree.structure(sheet).unflatten(arrays).value_and_grad(flatten(x), batch)
         return rule.update(x, state, jax.tree.map(jnp.conj, unflatten(grad, x)), value)
 
     x, batch = jax.tree.map(shape_of, surface.trainable), surface.batch_like(rows)
     state = jax.eval_shape(rule.init, x)
     traced = jax.jit(step, donate_argnums=(1, 2), compiler_options=COMPILER_OPTIONS).trace(
-        surface.sheet(rows), x, state, batch
+        jax.tree.leaves(sheet), x, state, batch
     )
     jaxpr, compiled = traced.jaxpr.jaxpr, traced.lower().compile()
     memory: Any = compiled.memory_analysis()

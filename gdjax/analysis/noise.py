@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array
 
 from gdjax.analysis.surface import Options, Sheet, Surface, generator
-from gdjax.compile.options import jit
 from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree, as_count
 
@@ -102,7 +101,8 @@ def measure_noise(
         picks = np.array([rng.choice(rows, size, replace) for _ in range(draws)], np.int32)
         share = size / rows if surface.reduction == "sum" else 1.0
         target, scale = (np.asarray(a / unit, surface.x.dtype) for a in (full, 1 / share))
-        found = _squared_errors(surface.sheet(size), surface.x, surface.placed, picks, scale, target)
+        arguments = surface.x, surface.placed, picks, scale, target
+        found = surface.sheet(size).compiled(_squared_errors, *arguments)(*arguments)
         if not np.isfinite(found := np.asarray(found).astype(float)).all():
             raise ValueError(f"The gradient is not finite on some batches of size {size}. Pass larger batch_sizes.")
         squares.append(found * unit**2)
@@ -110,7 +110,6 @@ def measure_noise(
     return GradientNoise(np.array(sizes), variance, error, float(full @ full), rows, sampling)
 
 
-@jit
 def _squared_errors(sheet: Sheet, x: Array, data: PyTree, picks: Array, scale: Array, target: Array) -> Array:
     def one(rows: Array) -> Array:
         grad = sheet.value_and_grad(x, jax.tree.map(lambda a: a[rows], data))[1]

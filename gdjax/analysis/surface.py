@@ -13,10 +13,14 @@ import numpy as np
 from jax import Array
 
 from gdjax.api.tracer import LossTracer
-from gdjax.compile.options import jit
+from gdjax.compile.cache import cached
+from gdjax.compile.executables import Executables, Source
+from gdjax.compile.factorizations import in_small_batches
+from gdjax.compile.options import COMPILER_OPTIONS, jit
 from gdjax.data.arrays import as_arrays, count_rows, first_nonfinite
 from gdjax.data.chunks import rows_of
-from gdjax.data.source import Source
+from gdjax.data.source import Source as DataSource
+from gdjax.engine.site import threads
 from gdjax.pytree import PyTree, Record, as_count, is_key, static
 from gdjax.rules.search.flat import flatten, unflatten
 from gdjax.rules.skeleton import Skeleton
@@ -43,13 +47,29 @@ class Sheet(Record):
     loss: Loss
     chunk: int | None = static()
 
-    @jit
     def value_and_grad(self, x: Array, batch: PyTree) -> tuple[Array, Array]:
         return self.loss.value_and_grad(x, Inputs([], None), batch, self.chunk)
 
-    @jit
     def hessian_times(self, x: Array, v: Array, batch: PyTree) -> Array:
         return hessian_product(lambda x: self.value_and_grad(x, batch)[1], x, v)
+
+    def compiled(self, function: Callable[..., PyTree], *like: PyTree) -> Callable[..., PyTree]:
+        """`function(self, ...)` for arguments like these. An earlier call's program is found by what it computes."""
+        leaves, treedef = jax.tree.flatten(self)
+        arrays = jax.device_put(leaves)
+
+        def source() -> Source:
+            traced = jax.make_jaxpr(lambda a, rest: function(treedef.unflatten(a), *rest), return_shape=True)
+            closed, shapes = traced(arrays, like)
+            closed = in_small_batches(closed) if jax.default_backend() == "cpu" else closed
+            return Source(closed, (arrays, like), jax.tree.structure(shapes), COMPILER_OPTIONS)
+
+        given, structure = jax.tree.flatten((arrays, like))
+        types = tuple((jax.typeof(a), getattr(a, "sharding", None)) for a in given)
+        codes = tuple(traced.fingerprint for traced in self.loss.traces.values())
+        executables = cached((Sheet, codes, self.loss.splits, self.chunk), Executables)
+        program = executables.get((function, structure, types), source, threads()).result()
+        return lambda *arguments: program((arrays, arguments))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +94,7 @@ class Surface:
             raise ValueError(f"reduction must be 'mean' or 'sum', but is {reduction!r}.")
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, data, jnp.zeros(())))):
             raise TypeError("gd.analysis decides on the host when to stop. Call it outside jit, vmap and grad.")
-        if isinstance(data, Source):
+        if isinstance(data, DataSource):
             raise TypeError(
                 f"gd.analysis needs data as arrays, not a {type(data).__name__}. Pass a sample of the rows."
             )
@@ -95,7 +115,7 @@ class Surface:
     @functools.cached_property
     def x(self) -> np.ndarray:
         """The parameters that train, as one vector."""
-        return np.asarray(_flatten(self.trainable))
+        return np.asarray(_flatten(jax.tree.leaves(self.trainable)))
 
     @property
     def rows(self) -> int:
@@ -139,13 +159,13 @@ class Surface:
 
     def evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         """The loss and gradient over all the data."""
-        value, grad = self.whole.value_and_grad(point.astype(self.x.dtype), self.placed)
+        value, grad = self._value_and_grad(point.astype(self.x.dtype), self.placed)
         return float(value), np.asarray(grad).astype(float)
 
     def hessian_at(self, point: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """The function v -> H v."""
-        x = jax.device_put(point.astype(self.x.dtype))
-        return lambda v: np.asarray(self.whole.hessian_times(x, v.astype(x.dtype), self.placed)).astype(float)
+        x = point.astype(self.x.dtype)
+        return lambda v: np.asarray(self._hessian_times(x, v.astype(x.dtype), self.placed)).astype(float)
 
     def finite_gradient(self) -> np.ndarray:
         """The gradient at `params`, or an error that says why there is none."""
@@ -159,6 +179,14 @@ class Surface:
         """A batch's gradient is scaled wrongly if a sum was declared a mean, or the reverse."""
         if size < self.rows:
             self._tracer(size).check_reduction(self.batch_like(self.rows), size, self.reduction)
+
+    @functools.cached_property
+    def _value_and_grad(self) -> Callable[..., PyTree]:
+        return self.whole.compiled(Sheet.value_and_grad, self.x, self.placed)
+
+    @functools.cached_property
+    def _hessian_times(self) -> Callable[..., PyTree]:
+        return self.whole.compiled(Sheet.hessian_times, self.x, self.x, self.placed)
 
     def _tracer(self, rows: int) -> LossTracer:
         def loss(vector: Array, batch: PyTree = None) -> tuple[Array, None]:

@@ -13,8 +13,8 @@ import numpy as np
 
 from gdjax.api.graph import Graph, Operation, has_custom_vjp
 from gdjax.api.row_axis import Coupled, Form, open_jaxpr, pattern_of
+from gdjax.compile.cache import cached
 from gdjax.data.chunks import chunk_sizes
-from gdjax.engine.blueprint import cached
 from gdjax.engine.primitives import spread
 from gdjax.pytree import PyTree
 from gdjax.run.split import Role, Split, part_name
@@ -24,17 +24,22 @@ MOST_PASSES = 4  # each repeats the work of those before it
 
 
 class Part(NamedTuple):
-    """A function of a split, without the arrays that the user's function captured."""
+    """A function of a split."""
 
     traced: Traced
-    captured: list[tuple[int, tuple[int, ...]]]  # which of those it takes, and in what shapes
+    captured: list[tuple[int, tuple[int, ...]]]  # which of the loss's captured arrays it takes, and in what shapes
 
-    def with_captured(self, arrays: list[Any]) -> Traced:
-        def cut(array: Any, shape: tuple[int, ...]) -> Any:
-            return array if array.shape == shape else array[tuple(map(slice, shape))]
 
-        taken = [cut(arrays[index], shape) for index, shape in self.captured]
-        return self.traced.replace(consts=[*self.traced.consts, *taken])
+class _DeferredCode(Code):
+    """Code that an earlier call made. Its jaxpr may hold the user's functions, so that is made again if needed."""
+
+    def __init__(self, fingerprint: Any, make: Callable[[], Code]) -> None:
+        self.fingerprint, self._make = fingerprint, make
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._make(), name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +70,21 @@ class RowFunction:
 
     def split(self, chunk: int, name: str, with_aux: bool, gradient: bool) -> tuple[Split, dict[str, Traced]]:
         """The split into chunks of this size, and its functions. Raises `Coupled` if there is none."""
-        wanted = chunk, name, with_aux, gradient
-        split, parts = self._cached(wanted, lambda: self._split(*wanted))
-        return split, {name: part.with_captured(self.whole.consts) for name, part in parts.items()}
+        made = functools.cache(lambda: self._split(chunk, name, with_aux, gradient))
+
+        def outline() -> Any:
+            split, parts = made()
+            return split, [
+                (name, traced.code.fingerprint, jax.tree.map(np.array, traced.consts), captured)
+                for name, (traced, captured) in parts.items()
+            ]
+
+        def part(name: str, fingerprint: Any, consts: list[Any], captured: list[Any]) -> Traced:
+            taken = [_first_rows(self.whole.consts[index], shape) for index, shape in captured]
+            return Traced(_DeferredCode(fingerprint, lambda: made()[1][name].traced.code), [*consts, *taken])
+
+        split, outlines = self._cached((chunk, name, with_aux, gradient), outline)
+        return split, {each[0]: part(*each) for each in outlines}
 
     def _cached(self, what: Any, make: Callable[[], Any]) -> Any:
         def attempt() -> tuple[Any, str]:
@@ -78,7 +95,7 @@ class RowFunction:
 
         if self.first.gradient is not None:
             raise Coupled("has a custom derivative that closes over one of its arguments")
-        key = "rows", what, self.whole.code, self.first.code.derivative, self.sources, self._patterns
+        key = "rows", what, self.whole.fingerprint, self.first.code.derivative, self.sources, self._patterns
         found, reason = cached(key, attempt)
         if reason:
             raise Coupled(reason)
@@ -276,6 +293,10 @@ class _Cut:
         avals = [(batch or {}).get(node, graph.nodes[node].aval) for node in taken]
         traced = trace(lambda arrays, *rest: function(dict(zip(taken, arrays)), *rest), avals, *rest)
         return Part(traced, [(node, graph.nodes[node].aval.shape) for node in captured])
+
+
+def _first_rows(array: Any, shape: tuple[int, ...]) -> Any:
+    return array if array.shape == shape else array[tuple(map(slice, shape))]
 
 
 def _divided(array: Any, copies: int) -> Any:

@@ -1,5 +1,8 @@
 """A reported loss is the user's function on all the rows, however they are held and split."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -165,6 +168,24 @@ def test_an_edited_custom_derivative_is_seen():
         return gd.minimize(lambda m, y: scaled((m - y) ** 2).mean(), 0.0, gd.GradientDescent(0.25), **options).params
 
     assert_allclose([solve(1.0), solve(2.0)], [Y.mean() / 2, Y.mean()], rtol=1e-5)
+
+
+@pytest.mark.parametrize("use", [gd.minimize, gd.analysis.curvature])
+def test_a_split_keeps_no_function_or_array_of_its_call(use):
+    def solve():
+        table = jnp.ones(50)
+
+        def backward(_, g):
+            return (g * table.mean(),)
+
+        scaled = jax.custom_vjp(lambda a: a)
+        scaled.defvjp(lambda a: (a, None), backward)
+        use(lambda m, y: scaled((m - y) ** 2).mean(), 0.0, data=Y, chunk_size=1000, key=key())
+        return weakref.ref(table), weakref.ref(backward)
+
+    references = solve()
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
 
 
 def test_a_split_loss_still_prints(capfd):

@@ -45,11 +45,12 @@ def test_each_row_counts_once(batch_size):
 
 def test_every_form_of_data_gives_the_same_bits():
     x, y = regression()
+    labels = np.arange(len(y))[::-1]
     forms = [
         (jnp.asarray(x), jnp.asarray(y)),
         (np.float64(x), np.float64(y)),
         (x.tolist(), y.tolist()),
-        (pd.DataFrame(np.float64(x)), pd.Series(y, index=np.arange(len(y))[::-1])),
+        (pd.DataFrame(np.float64(x), index=labels), pd.Series(y, index=labels)),
         (np.asfortranarray(x), y.astype(">f4")),
     ]
     results = [gd.minimize(squares, np.zeros(3), RULE, data=d, batch_size=10, steps=30, key=key()) for d in forms]

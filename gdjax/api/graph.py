@@ -153,7 +153,10 @@ class Graph:
         on_rows = any(getattr(a.aval, "shape", ()) != getattr(b.aval, "shape", ()) for a, b in pairs)
         values = [node.value._replace(scale=1.0) for node in given]
         found, combine = self._flow.apply(eqn, other, values), "add"
+        growth = _grown(eqn, given)
         if not on_rows and all(value.form is not Form.COUPLED for value in values):
+            if any(value.form is Form.COUPLED or value.scale != 1 for value in found):  # it holds the number of rows
+                growth = None
             found = [Value(Form.ZERO if value.form is Form.ZERO else Form.PLAIN) for value in found]
         elif eqn.primitive.name in EXTREMES and values[0].axis in eqn.params["axes"] and values[0].form is Form.PLAIN:
             found, combine = [Value(Form.SUM)], EXTREMES[eqn.primitive.name]
@@ -164,7 +167,7 @@ class Graph:
         elif draws and "shared" in self._flow.draws:
             found = [coupled("draws both for each row and for all rows inside one loop or call")] * len(found)
         depth = max((node.depth for node in given), default=0)
-        base = Node(Value(), None, depth, _grown(eqn, given), frozenset().union(*(node.sources for node in given)))
+        base = Node(Value(), None, depth, growth, frozenset().union(*(node.sources for node in given)))
         outputs = [base._replace(value=value, aval=var.aval) for value, var in zip(found, other.outvars)]
         numbers = [self._add(self._settled(node, combine) if on_rows else node) for node in outputs]
         fault = self._derivative_fault(eqn, other, given, found) if has_custom_vjp(eqn) else ""

@@ -55,18 +55,24 @@ class RowFunction:
     def whole(self) -> Traced:
         return self._traced(self.rows)
 
-    def growth(self, size: int) -> float | None:
-        """The power of the number of rows that the loss grows with: 0 for a mean and 1 for a sum. None if unknown."""
+    def grows_with(self, power: int, size: int) -> bool:
+        """Whether the loss is known to grow with this power of the number of rows: 0 for a mean and 1 for a sum."""
+        size = size if size > 1 else self._few
 
         def find() -> float | None:
-            graph = self._graph(size if size > 1 else self._few)
+            graph = self._graph(size)
             loss = graph.nodes[graph.outputs[0]]
             return loss.growth if "rows" in loss.sources and loss.value.form is not Form.COUPLED else None
 
         try:
-            return self._cached("growth", find)
+            if self._cached("growth", find) != power:
+                return False
         except Coupled:
-            return None
+            return False
+        pairs = zip(self.whole.consts, self._traced(size).consts)  # one may hold the number of rows, or its inverse
+        return all(
+            a is b or (isinstance(a, np.ndarray) and np.array_equal(_first_rows(a, b.shape), b)) for a, b in pairs
+        )
 
     def split(self, chunk: int, name: str, with_aux: bool, gradient: bool) -> tuple[Split, dict[str, Traced]]:
         """The split into chunks of this size, and its functions. Raises `Coupled` if there is none."""

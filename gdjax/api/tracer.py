@@ -95,12 +95,11 @@ class LossTracer:
 
     def check_reduction(self, data: PyTree, size: int, reduction: str) -> None:
         """Raises if the operations of the loss show that it combines rows in the other way."""
-        growth = self.of_rows(data).growth(size)
-        if reduction == "mean" and growth == 1:
+        if reduction == "mean" and self.of_rows(data).grows_with(1, size):
             raise ValueError(
                 "reduction is 'mean', but the loss is a sum over rows. Pass reduction='sum', or take a mean."
             )
-        if reduction == "sum" and growth == 0:
+        if reduction == "sum" and self.of_rows(data).grows_with(0, size):
             raise ValueError("reduction is 'sum', but the loss is not a sum over rows. Pass reduction='mean'.")
 
 

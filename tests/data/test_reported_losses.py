@@ -213,3 +213,16 @@ def test_the_wrong_reduction_is_refused_whatever_the_numbers(loss, right, compil
     with pytest.raises(ValueError, match=f"Pass reduction='{right}'"):
         gd.minimize(loss, 1.0, STILL, data=DATA, reduction="sum" if right == "mean" else "mean", **MINI)
     assert not compilations
+
+
+@pytest.mark.parametrize(
+    ("reduce", "reduction"),
+    [
+        (lambda errors: np.full(len(errors), 1 / len(errors), np.float32) @ errors, "mean"),
+        (lambda errors: jax.checkpoint(lambda mean: mean * len(errors))(errors.mean()), "sum"),
+        (lambda errors: errors.sum() / (len(errors) - 1), "mean"),
+    ],
+)
+def test_the_right_reduction_is_not_refused(reduce, reduction):
+    result = gd.minimize(lambda m, y: reduce((m - y) ** 2), 1.0, STILL, data=Y, reduction=reduction, **MINI)
+    assert_allclose(result.loss, reduce((1 - Y) ** 2), rtol=1e-5)

@@ -161,22 +161,28 @@ class Graph:
         elif eqn.primitive.name in EXTREMES and values[0].axis in eqn.params["axes"] and values[0].form is Form.PLAIN:
             found, combine = [Value(Form.SUM)], EXTREMES[eqn.primitive.name]
         draws = on_rows and "per row" in self._flow.draws
-        keys = [node for node in given if _is_key(node.aval) and node.value.axis is None]
-        if draws and ("new key" in self._flow.draws or not all("key" in node.sources for node in keys)):
-            found = [coupled("draws numbers for each row from a key that has_key=True did not give")] * len(found)
-        elif draws and "shared" in self._flow.draws:
-            found = [coupled("draws both for each row and for all rows inside one loop or call")] * len(found)
+        if draws and (reason := self._noise_fault(given)):
+            found = [coupled(reason)] * len(found)
         depth = max((node.depth for node in given), default=0)
         base = Node(Value(), None, depth, growth, frozenset().union(*(node.sources for node in given)))
         outputs = [base._replace(value=value, aval=var.aval) for value, var in zip(found, other.outvars)]
         numbers = [self._add(self._settled(node, combine) if on_rows else node) for node in outputs]
         fault = self._derivative_fault(eqn, other, given, found) if has_custom_vjp(eqn) else ""
-        # An operation without outputs, which prints, gets a node so that it can be asked for.
-        numbers_or_effect = numbers or [
-            self._add(base._replace(value=self._flow.joined([Value(), *values])._replace(scale=1.0)))
-        ]
-        self.operations.append(Operation(other if on_rows else eqn, inputs, numbers_or_effect, on_rows, draws, fault))
+        handles = numbers
+        if not numbers:  # it prints, and needs a node by which it can be asked for
+            failed = (value for value in values if value.form is Form.COUPLED)
+            handles = [self._add(base._replace(value=next(failed, Value())))]
+        self.operations.append(Operation(other if on_rows else eqn, inputs, handles, on_rows, draws, fault))
         return numbers
+
+    def _noise_fault(self, given: list[Node]) -> str:
+        """Why each chunk cannot be given keys of its own for an operation that draws for each row."""
+        keys = [node for node in given if _is_key(node.aval) and node.value.axis is None]
+        if "new key" in self._flow.draws or not all("key" in node.sources for node in keys):
+            return "draws numbers for each row from a key that has_key=True did not give"
+        return (
+            "draws both for each row and for all rows inside one loop or call" if "shared" in self._flow.draws else ""
+        )
 
     def _settled(self, node: Node, combine: str) -> Node:
         """An output of an operation on rows. One with no row axis left is a statistic."""

@@ -131,8 +131,11 @@ class Fleet:
         sizes = blueprint.state_bytes, batch_bytes, blueprint.cohort_bytes
         shared = self.solo and not self.site.sharded and can_share_passes(self.job.problem)
         pass_cost = blueprint.pass_cost if shared else None
-        work = Work(runs, cohort, *blueprint.costs, *sizes, blueprint.flips, pass_cost, brief)
+        cost, unshared_cost = blueprint.costs
+        work = Work(runs, cohort, cost, unshared_cost, *sizes, blueprint.flips, pass_cost, brief)
         plan = make_plan(work, self.site.hardware, width)
+        if blueprint.calls_back:  # a callback may be slow, and a call takes every tile through at least one step
+            plan = dataclasses.replace(plan, tiles=1)
         return dataclasses.replace(plan, fused=False, flipped=False) if self.site.sharded else plan
 
     @functools.cached_property

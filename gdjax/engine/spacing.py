@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from gdjax.data.chunks import rows_of
 from gdjax.engine.blueprint import GRADIENT_PASSES, Blueprint
 from gdjax.engine.job import Job
@@ -21,8 +23,9 @@ def spacing_of(job: Job, blueprint: Blueprint, width: int) -> Spacing:
     point = POINT_NANOSECONDS + TILE_NANOSECONDS / width + step * _passes_in_steps(blueprint)
     spacing = Spacing(1, DENSITY)
     if job.runs * spacing.count(job.budget) * point > UNNOTICED_NANOSECONDS:
-        stride = min(point / (TIME_SHARE * step), job.budget / FEWEST_POINTS)
-        spacing = Spacing(1 << max(0, int(stride).bit_length() - 1), DENSITY)
+        wanted = 1 << max(0, int(point / (TIME_SHARE * step)).bit_length() - 1)
+        longest = min(math.ceil(job.budget / FEWEST_POINTS), (job.budget - 1) // (FEWEST_POINTS - 1))
+        spacing = Spacing(max(1, min(wanted, longest)), DENSITY)
     if (form := job.problem.form).noisy and 1 < form.check_every <= job.budget // 4:
         # Points fall on checks, so that none is better than the one that `keep` or `Plateau` calls the best.
         spacing = Spacing(form.check_every * max(1, spacing.stride // (4 * form.check_every)), DENSITY)

@@ -11,6 +11,7 @@ import pytest
 
 import gdjax as gd
 from gdjax.compile import executables
+from gdjax.run.tracing import trace
 from tests.common import finished, python, quadratic
 
 RULE = gd.GradientDescent(0.1)
@@ -139,3 +140,37 @@ peak = max(solve(range(4, 24)), *(solve([size]) for size in range(24, 36)))
 print((peak - before) / each)
 """
     assert float(finished(python("-c", code)).split()[-1]) < 10
+
+
+@pytest.mark.parametrize("follow", [lambda runs: None, lambda runs: runs.rerun(0), lambda runs: runs.minima()])
+def test_nothing_outlives_a_call_with_data_and_metrics(follow):
+    def solve():
+        table, rows = jnp.ones(50), jnp.linspace(0, 1, 64)
+        scaled = scaled_backward(table.mean)
+
+        def loss(x, rows):
+            return jnp.mean((scaled(x) - rows) ** 2)
+
+        options = {"data": rows, "val_data": rows, "chunk_size": 16, "metrics": {"again": loss}}
+        follow(gd.sweep(loss, gd.Axis("start", [1.0, 2.0]), **options))
+        return weakref.ref(table), weakref.ref(rows), weakref.ref(loss)
+
+    references = solve()
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_a_loss_in_chunks_is_traced_from_this_calls_derivative():
+    def step(factor, starts):
+        scaled = scaled_backward(factor)
+        return descend(starts, lambda x, rows: jnp.mean(scaled(x * rows)), data=np.ones(64), chunk_size=16)
+
+    earlier = [2.0]
+    step(lambda: earlier[0], 2)
+    earlier[0] = 7.0
+    np.testing.assert_allclose(step(lambda: 2.0, 200).params, 0.8, rtol=1e-6)
+
+
+def test_the_custom_derivatives_of_jax_itself_may_be_kept():
+    assert trace(lambda x: jax.nn.relu(x) + jax.nn.softplus(x), 1.0).code.self_contained
+    assert not trace(scaled_backward(lambda: 1.0), 1.0).code.self_contained

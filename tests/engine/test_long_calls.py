@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gdjax as gd
-from gdjax.engine import pacing
+from gdjax.engine import pacing, site
 from gdjax.engine.voyage import Voyage
 from tests.common import assert_same_bits, key, quadratic, regression, squares
 
@@ -134,3 +134,20 @@ def test_a_run_that_ends_between_two_points_has_its_last_one(stop):
     runs = gd.sweep(squares, np.zeros(3), rule, steps=10**8, **options)
     last = np.minimum(runs.steps, 1)
     np.testing.assert_allclose(runs.history["val_loss"][np.arange(3), last], runs.val_loss, rtol=1e-5)
+
+
+def test_ctrl_c_does_not_wait_for_a_step_of_every_run():
+    steps, workers = [], site.cpu_cores()
+
+    def step():
+        steps.append(None)
+        if len(steps) == pressed:
+            _thread.interrupt_main()
+        if len(steps) >= pressed:
+            time.sleep(0.05)
+
+    runs = 100 * workers
+    pressed, identity, starts = 4 * runs, on_host(step), gd.Axis("start", np.ones(runs))
+    with pytest.raises(KeyboardInterrupt):
+        gd.sweep(lambda x: identity(x) ** 2, starts, gd.GradientDescent(1e-5), steps=10**5, stop=())
+    assert len(steps) - pressed < runs / 2

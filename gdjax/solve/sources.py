@@ -30,8 +30,8 @@ def with_sources(call: Call) -> Call:
     """The call with its data as an open `Source` if it is to be streamed, and its `val_data` in memory."""
     call = call._replace(**{name: collected(getattr(call, name)) for name in MAY_HOLD_FRAMES})
     data, val_data = (_as_dict(given) for given in (call.data, call.val_data))
-    check_indexes(data, "data", call.args)
     data = _as_source(data, call)
+    check_indexes(data, "data", call.args)
     steps = call.steps if isinstance(call.steps, int) else DEFAULT_STEPS
     most = None if call.epochs is not None else max(COUNTED_BATCHES, 10 * steps)
     if isinstance(data, Source):
@@ -70,7 +70,7 @@ def clean_data(call: Call) -> tuple[PyTree, PyTree, int | None]:
 
 def collected(tree: PyTree) -> PyTree:
     """`tree` itself, unless it holds lazy frames or Arrow arrays."""
-    leaves, treedef = jax.tree.flatten(tree, is_listed_array)
+    leaves, treedef = jax.tree.flatten(tree, lambda node: is_listed_array(node) or _yields_batches(node))
     shaped = [with_shape(leaf) for leaf in leaves]
     return tree if all(map(operator.is_, leaves, shaped)) else treedef.unflatten(shaped)
 

@@ -172,6 +172,12 @@ def tree_max(tree: PyTree) -> Array:
     return functools.reduce(jnp.maximum, peaks) if peaks else jnp.zeros((), dtype)
 
 
+def all_finite(tree: PyTree) -> Array:
+    return functools.reduce(
+        operator.and_, (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)), jnp.asarray(True)
+    )
+
+
 def tree_dot(a: PyTree, b: PyTree) -> Array:
     """The real inner product, which counts a complex number as two real ones."""
     return tree_sum(jax.tree.map(lambda u, v: (u.conj() * v).real if jnp.iscomplexobj(u) else u * v, a, b))

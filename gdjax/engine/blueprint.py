@@ -22,6 +22,7 @@ from gdjax.pytree import Column, PyTree, Record, is_key, tree_bytes
 from gdjax.rules.selection import Pinned
 from gdjax.rules.skeleton import Fixed
 from gdjax.run.objective import batch_name
+from gdjax.run.optimality.verification import unverified
 from gdjax.run.problem import Origin, Problem
 from gdjax.run.step import begin, judge, move, review, solution
 from gdjax.run.tracing import Code, Traced, closed_fingerprint, primitives
@@ -93,6 +94,10 @@ class Blueprint:
     @kept
     def run(self) -> Any:
         return self.abstractly(begin)[1]
+
+    @kept
+    def verification(self) -> Any:
+        return self.abstractly(lambda problem, origin: unverified(problem, begin(problem, origin)))[1]
 
     @kept
     def state_bytes(self) -> int:

@@ -86,7 +86,9 @@ class Fleet:
     def compile(self, copies: dict[Any, Any]) -> list[Future[Any]]:
         """Starts compiling, and puts shared arrays on the devices. Fleets that share `copies` share those too."""
         devices = dict.fromkeys(self.site.lanes[: 1 if self.solo else None])
-        futures = [self.programs.compile(stage, device) for stage in self.stages.all for device in devices]
+        # A search nearly always comes to the second-order test, and most runs of other rules never do.
+        stages = [stage for stage in self.stages.all if not stage.verifies or self.job.problem.rule.traits.searches]
+        futures = [self.programs.compile(stage, device) for stage in stages for device in devices]
         if self.stages.conclude and self.outcomes is None:
             self.outcomes = (Solo if self.solo else Table)(self.programs.shapes(self.stages.conclude), self.job.runs)
         for device in devices:
@@ -94,14 +96,19 @@ class Fleet:
                 self._resident[device] = [_placed(leaf, device, copies) for leaf in self._leaves]
         return futures
 
+    def compile_verification(self) -> None:
+        for stage in self.stages.all:
+            for device in self._resident if stage.verifies else ():
+                self.programs.compile(stage, device)
+
     @property
     def live(self) -> np.ndarray:
-        return (self.status == RUNNING) & ~self.pruned
+        return (self.status <= RUNNING) & ~self.pruned
 
     @property
     def unfinished(self) -> np.ndarray:
         """The runs that have steps left to take, pruned or not."""
-        return (self.status == RUNNING) & (self.clock < self.job.budget)
+        return (self.status <= RUNNING) & (self.clock < self.job.budget)
 
     @property
     def unmeasured(self) -> np.ndarray:
@@ -122,7 +129,7 @@ class Fleet:
         if self.outcomes is not None:
             return self.outcomes.tree
         outcome = conclude(self.job.problem, self.state.tree)
-        return outcome._replace(status=judged_status(outcome, self.state.tree.first_loss))
+        return outcome._replace(status=judged_status(outcome, self.state.tree, self.state.tree.first_loss))
 
     def _plan(self, runs: int, cohort: int, width: int | None, brief: bool = False) -> Plan:
         blueprint, sampler = self.blueprint, self.job.problem.form.sampler

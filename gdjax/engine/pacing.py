@@ -31,6 +31,7 @@ class Stopwatch:
     def __init__(self, programs: Programs, job: Job, tiles: int) -> None:
         self._programs, self._tiles = programs, tiles
         self._check_every, self._costly = job.problem.form.check_every, is_costly(job.problem)
+        self._noisy = job.problem.form.noisy
         self._allowance, self._seconds, self._most_steps = programs.kept.allowance, CALL, math.inf
         blueprint = programs.blueprint
         if blueprint.irregular:
@@ -40,6 +41,11 @@ class Stopwatch:
                 self._most_steps = WATCHED_STEPS
             elif "while" in blueprint.user_primitives:
                 self._most_steps = LOOPING_STEPS
+
+    @property
+    def evaluations(self) -> int:
+        """Of the second-order test in one call. Each is a pass over the data, and may take a few gradients' time."""
+        return int(min(max(1, self._allowance[self._noisy] / (4 * self._tiles)), self._most_steps, 2**20))
 
     def start(self, clock: int, until: int, marks: np.ndarray) -> int:
         """The step at which the next call ends. `marks` are the next ones, as many as a call can record."""

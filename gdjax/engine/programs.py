@@ -39,6 +39,7 @@ class Arguments(NamedTuple):
     controls: Any
     block: PyTree = None
     totals: PyTree = None
+    verification: PyTree = None
 
 
 @dataclasses.dataclass
@@ -117,6 +118,7 @@ class Programs:
         shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[skipped:], a.dtype), traced.out_info)
         self.kept.shapes[stage] = shapes
         light = stage == BEGIN or (stage.totals is not None and problem.val_data is None)
+        light |= stage.verifies and stage.block is None and plan.tiles == 1
         options = compiler_options(plan, hot=not light)
         if stage in self._kernels and not _may_measure(problem):
             options |= wrapper_options()
@@ -127,6 +129,10 @@ class Programs:
         """A block and totals for a call that reads neither."""
         arguments = self._arguments(stage, None)
         return jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), (arguments.block, arguments.totals))
+
+    def blank_verification(self) -> PyTree:
+        leading = self.plan.leading()
+        return jax.tree.map(lambda like: np.zeros((*leading, *like.shape), like.dtype), self.blueprint.verification)
 
     def _arguments(self, stage: Stage, device: Any) -> Arguments:
         sharding = device and jax.sharding.make_single_device_sharding(device)
@@ -147,6 +153,7 @@ class Programs:
             shaped(self.packed(Controls(0))),
             stage.block and shaped(blueprint.data, stage.block, skipped=1),
             stage.totals and shaped(self.shapes(stage.totals), leading()),
+            shaped(blueprint.verification, leading()) if stage.verifies else None,
         )
 
     def _slab(self, stage: Stage, arguments: Arguments) -> PyTree:
@@ -161,8 +168,8 @@ class Programs:
             given = [
                 a if slot.varies == Varies.NEVER else pick(a) for a, slot in zip(arguments.given, self.blueprint.slots)
             ]
-            state, totals = jax.tree.map(pick, (arguments.state, arguments.totals))
-            return arguments._replace(given=given, state=state, totals=totals)
+            own = {name: getattr(arguments, name) for name in ("state", "totals", "verification")}
+            return arguments._replace(given=given, **jax.tree.map(pick, own))
 
         def next_tile(index: Array, outputs: PyTree) -> PyTree:
             put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False)
@@ -191,7 +198,7 @@ class Programs:
                 return jax.tree.map(lambda lanes: runs_first(lanes, 1), node.records, is_leaf=is_lanes)
             return jnp.moveaxis(node.array, plan.axis or run_axis, 0) if is_lanes(node) else node
 
-        given, state, numbers, block, totals = arguments
+        given, state, numbers, block, totals, verification = arguments
         problem, origin = blueprint.treedef.unflatten(map(leaf, blueprint.slots, given))
         if plan.backend == "cpu":
             losses = {"loss": problem.loss, "reported_loss": problem.reported_loss}
@@ -205,7 +212,8 @@ class Programs:
         wrappers = (lambda function: lift(flipping(function), plan.axis), fusing)
         loop = Loop(problem, *wrappers, plan.gathered, plan.rows_ahead, plan.burst, resumable=True)
         controls = Controls(numbers[0], numbers[1], numbers[2], numbers[3], numbers[4:])
-        outputs = stage.function(Tile(loop, origin, run, controls, lanes(jnp.zeros(plan.width, bool))), *stage.options)
+        tile = Tile(loop, origin, run, controls, jax.tree.map(stored, verification), lanes(jnp.zeros(plan.width, bool)))
+        outputs = stage.function(tile, *stage.options)
         outputs = jax.tree.map(runs_first, outputs, is_leaf=lambda node: isinstance(node, Lanes | Stacked))
         return jax.tree.map(unflip, outputs, is_leaf=is_flipped)
 

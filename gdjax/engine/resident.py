@@ -38,7 +38,9 @@ def advance(errands: Sequence[Errand], dispatch: Dispatch) -> bool:
             slabs = [Slab(tile[None], fleet.plan) for slab in slabs for tile in slab.tiles]
         tasks += [functools.partial(_advance, errand, slab, clock, until, turn) for slab in slabs]
     dispatch(tasks)
-    return bool(tasks)
+    tests = [functools.partial(_verify, errand, voyage) for errand in errands for voyage in errand.paused_voyages()]
+    dispatch(tests)
+    return bool(tasks or tests)
 
 
 def conclude(errands: Sequence[Errand], dispatch: Dispatch) -> None:
@@ -47,16 +49,24 @@ def conclude(errands: Sequence[Errand], dispatch: Dispatch) -> None:
 
 
 def _legs(errand: Errand) -> list[Leg]:
-    fleet, limit, mine, _ = errand
-    rows = np.flatnonzero(fleet.live & (fleet.clock < limit) & mine)
+    fleet, limit, rows = errand.fleet, errand.limit, np.flatnonzero(errand.behind)
     if not len(rows):
         return []
     clocks = fleet.clock[rows]
     earliest = int(clocks.min())
     span = fleet.pace.round_steps(fleet.programs, len(rows), len(fleet.site.lanes), earliest)
     until = limit if limit - earliest < 1.25 * span else earliest + span
-    starts = [earliest] if clocks.max() == earliest else np.unique(clocks[clocks < until]).tolist()
-    return [Leg(errand, rows[clocks == clock], clock, until) for clock in starts]
+    if clocks.max() == earliest:
+        return [Leg(errand, rows, earliest, until)]
+    starts, counts = np.unique(clocks[clocks < until], return_counts=True)
+    ends = np.full(len(starts), until)
+    # Runs that go on after a test stand at many steps. Those too few for a tile first join up, pair by pair.
+    few = np.flatnonzero((2 * counts <= fleet.plan.width) & (starts >= 0))
+    if len(few) > 1:
+        ends[few] = starts[few]
+        ends[few[:-1:2]] = starts[few[1::2]]
+    pairs = zip(starts.tolist(), ends.tolist())
+    return [Leg(errand, rows[clocks == clock], clock, end) for clock, end in pairs if clock < end]
 
 
 def _advance(errand: Errand, slab: Slab, clock: int, until: int, turn: int, device: Any) -> Task | None:
@@ -70,6 +80,13 @@ def _advance(errand: Errand, slab: Slab, clock: int, until: int, turn: int, devi
         _measure(voyage)
     goes_on = voyage.clock < until and not voyage.status.all()
     return functools.partial(_advance, errand, slab, voyage.clock, until, turn) if goes_on else None
+
+
+def _verify(errand: Errand, voyage: Voyage, device: Any) -> None:
+    voyage.board(device)
+    while not errand.halted() and voyage.verify():
+        pass
+    voyage.park()
 
 
 def _conclude(fleet: Fleet, slab: Slab, device: Any) -> None:

@@ -13,6 +13,7 @@ from gdjax.pytree import PyTree
 from gdjax.run import passes
 from gdjax.run.loop import Loop
 from gdjax.run.objective import Inputs
+from gdjax.run.optimality.verification import next_request, verify
 from gdjax.run.outcome import conclude, last_review_due, needs_final_pass
 from gdjax.run.problem import Origin, Problem
 from gdjax.run.step import Run, begin, review
@@ -24,7 +25,7 @@ class Controls(NamedTuple):
     tiles: Any  # of the slab that are in use
     clock: Any = -1
     until: Any = 0  # in a pass, the block's first row
-    count: Any = 0  # of marks in use; in a pass, of chunks in the block
+    count: Any = 0  # of marks in use; in a pass, of chunks in the block; in a test, of evaluations
     marks: Any = ()
 
 
@@ -35,6 +36,7 @@ class Tile(NamedTuple):
     origin: Origin
     run: Any  # None before the beginning
     controls: Controls
+    verification: Any  # how far the second-order test has come, for the stages that make it
     spread: Any  # a `Lanes` whenever the tile has several runs, even if they are all alike
 
 
@@ -49,6 +51,7 @@ class Stage(NamedTuple):
     options: tuple[Any, ...] = ()
     block: tuple[int, int] | None = None  # the batches, and the rows in each, of a block that it is fed
     totals: Stage | None = None  # the stage whose sum over all blocks it is fed
+    verifies: bool = False  # whether it is fed the state of the second-order test
 
 
 class Stages(NamedTuple):
@@ -56,6 +59,7 @@ class Stages(NamedTuple):
     begin: Stage
     conclude: Stage | None
     review: Stage | None = None  # when a check needs a pass over streamed data
+    verify: Stage | None = None
 
     @property
     def all(self) -> list[Stage]:
@@ -79,8 +83,9 @@ def can_share_passes(problem: Problem) -> bool:
 def stages_of(job: Job, shares_passes: bool) -> Stages:
     problem, form, source = job.problem, job.problem.form, job.source
     measured = needs_final_pass(problem)
+    verifying = Stage(_verify, verifies=True) if problem.verifies else None
     if source is None and not shares_passes:
-        return Stages(Stage(_advance), BEGIN, Stage(_conclude) if measured else None)
+        return Stages(Stage(_advance), BEGIN, Stage(_conclude) if measured else None, verify=verifying)
 
     def blocks_of(sampler: Sampler) -> tuple[int, int] | None:
         return (source.block_length(sampler), sampler.batch_size) if source else None
@@ -96,7 +101,10 @@ def stages_of(job: Job, shares_passes: bool) -> Stages:
     reads = not problem.knows_loss or form.has_aux or form.keep
     concluding = after_pass(_conclude, passes.for_report) if reads else Stage(_conclude)
     reviewing = after_pass(_review, passes.for_review) if problem.reviews_by_pass else None
-    return Stages(advance, BEGIN, concluding if measured else None, reviewing)
+    if verifying and source:
+        sums = Stage(_add_up_for_test, block=blocks_of(job.pass_order.sampler), verifies=True)
+        verifying = verifying._replace(totals=sums)
+    return Stages(advance, BEGIN, concluding if measured else None, reviewing, verifying)
 
 
 def _begin(tile: Tile) -> PyTree:
@@ -116,6 +124,12 @@ def _conclude(tile: Tile) -> PyTree:
     return tile.loop.lift(conclude)(tile.loop.problem, tile.run)
 
 
+def _verify(tile: Tile) -> PyTree:
+    """The runs and the state of their test, after at most `count` more evaluations."""
+    loop, evaluations = tile.loop, tile.controls.count
+    return loop.fuse(lambda pair: verify(loop.problem, *pair, evaluations, loop.lift))((tile.run, tile.verification))
+
+
 def _review(tile: Tile) -> PyTree:
     """The check that is due at this step, or with `until` set the one that a run gets as it ends."""
 
@@ -128,9 +142,17 @@ def _review(tile: Tile) -> PyTree:
 def _add_up(tile: Tile, point: Callable[..., passes.Pass]) -> PyTree:
     def add_up(problem: Problem, run: Run) -> PyTree:
         _, clock, first_row, chunks, _ = tile.controls
-        return passes.block_totals(problem, point(problem, run, clock), first_row, chunks)
+        return passes.block_totals(problem, point(problem, run, clock).sums, first_row, chunks)
 
     return tile.loop.lift(add_up)(tile.loop.problem, tile.run)
+
+
+def _add_up_for_test(tile: Tile) -> PyTree:
+    def add_up(problem: Problem, run: Run, state: Any) -> PyTree:
+        _, _, first_row, chunks, _ = tile.controls
+        return passes.block_totals(problem, next_request(problem, run, state).sums, first_row, chunks)
+
+    return tile.loop.lift(add_up)(tile.loop.problem, tile.run, tile.verification)
 
 
 def _with_totals(tile: Tile, function: Callable[[Tile], PyTree], point: Callable[..., passes.Pass]) -> PyTree:

@@ -24,11 +24,17 @@ T = TypeVar("T")
 
 def advance(errands: Sequence[Errand], dispatch: Dispatch) -> bool:
     """Takes the runs some way toward their limits. Returns whether any had a way to go."""
-    behind = [e._replace(mine=e.fleet.live & (e.fleet.clock < e.limit) & e.mine) for e in errands]
+    behind = [e._replace(mine=e.behind) for e in errands]
     behind = [errand for errand in behind if errand.mine.any()]
     for convoy in _grouped(behind, lambda errand: (id(errand.fleet.job.source), errand.fleet.job.order)):
         _sail(convoy, dispatch)
-    return bool(behind)
+    tested = [(errand, voyage) for errand in errands for voyage in errand.paused_voyages()]
+    testing = _boarded([voyage for _, voyage in tested])
+    while testing and not any(errand.halted() for errand, _ in tested):
+        _add_up(testing, lambda voyage: voyage.fleet.stages.verify, dispatch)
+        testing = [voyage for voyage in testing if voyage.verify()]
+    _park([voyage for _, voyage in tested])
+    return bool(behind or tested)
 
 
 def conclude(errands: Sequence[Errand], dispatch: Dispatch) -> None:
@@ -46,6 +52,9 @@ def _sail(errands: Sequence[Errand], dispatch: Dispatch) -> None:
     """Takes the runs that lag most through some blocks, or some full-batch steps."""
     job, deadline = errands[0].fleet.job, time.monotonic() + pacing.ROUND
     clock, offset = min(int(e.fleet.clock[e.mine].min()) for e in errands), int(job.problem.offset)
+    # Runs that go on after a test stop at the next that are ahead of them, so that they then share their passes.
+    ahead = np.concatenate([e.fleet.clock[e.mine & (e.fleet.clock > clock)] for e in errands])
+    errands = [e._replace(limit=int(ahead.min(initial=e.limit))) for e in errands]
     slabs = [(e, slab) for e in errands for slab in e.fleet.slabs(np.flatnonzero(e.mine & (e.fleet.clock == clock)))]
     errand_of = {Voyage(errand.fleet, slab, clock): errand for errand, slab in slabs}
     going = _boarded([*errand_of])

@@ -25,10 +25,12 @@ from gdjax.run.step import Run
 class Voyage:
     """It keeps the runs on the device between calls, and they change in the fleet only when it parks them."""
 
-    def __init__(self, fleet: Fleet, slab: Slab, clock: int) -> None:
+    def __init__(self, fleet: Fleet, slab: Slab, clock: int, verifying: bool = False) -> None:
+        self.verifying = verifying
         self.fleet, self.slab, self.clock, self.programs = fleet, slab, clock, fleet.programs
         self.run: Run | None = None
         self.totals: PyTree = None  # of the last pass over streamed data
+        self.verification: PyTree = None
         self.device: Any = None
         self._given: list[Any] = []
         self._stopwatch = Stopwatch(self.programs, fleet.job, len(slab.tiles))
@@ -41,6 +43,7 @@ class Voyage:
             self.run = self.call(fleet.stages.begin)
         else:
             self.run = fleet.state.treedef.unflatten(fleet.state.take(self.slab))
+        self.verification = self.programs.blank_verification() if self.verifying else None
         return self
 
     def call(self, stage: Stage, *controls: Any, block: PyTree = None) -> PyTree:
@@ -49,9 +52,9 @@ class Voyage:
 
     def _call(self, stage: Stage, controls: tuple[Any, ...], block: PyTree, totals: PyTree) -> PyTree:
         packed = self.programs.packed(Controls(len(self.slab.tiles), *controls))
-        return self.programs.call(
-            stage, self.device, Arguments(self._given, jax.tree.leaves(self.run), packed, block, totals)
-        )
+        verification = self.verification if stage.verifies else None
+        arguments = Arguments(self._given, jax.tree.leaves(self.run), packed, block, totals, verification)
+        return self.programs.call(stage, self.device, arguments)
 
     def advance(self, until: int, halted: Callable[[], Any], block: PyTree = None) -> None:
         """Calls short enough for Ctrl-C and time limits. Whatever happens, a run is evaluated at its start."""
@@ -71,15 +74,27 @@ class Voyage:
             if self.status.all():
                 return
 
+    def verify(self) -> bool:
+        """Takes paused runs some way through the second-order test. Returns whether any has a way to go."""
+        assert self.fleet.stages.verify is not None
+        evaluations = 1 if self.fleet.job.source else self._stopwatch.evaluations
+        self.run, self.verification = self.call(self.fleet.stages.verify, 0, 0, evaluations)
+        return bool((self.status < RUNNING).any())
+
     @property
     def status(self) -> np.ndarray:
         assert self.run is not None
         return self.slab.unpack(self.run.status)
 
     def park(self) -> None:
-        fleet, rows = self.fleet, self.slab.rows
+        assert self.run is not None
+        fleet, rows, status = self.fleet, self.slab.rows, self.status
         fleet.state.put(self.slab, self.run)
-        fleet.clock[rows], fleet.status[rows], fleet.concluded[rows] = self.clock, self.status, False
+        fleet.clock[rows], fleet.status[rows], fleet.concluded[rows] = self.clock, status, False
+        if fleet.stages.verify:  # a run goes on from the step at which it paused, and is behind until it is tested
+            steps, paused = self.slab.unpack(self.run.steps), status < RUNNING
+            own = paused | self.verifying
+            fleet.clock[rows[own]] = np.maximum(steps - paused, 0)[own]
 
     def measured(self) -> Outcome:
         assert self.fleet.stages.conclude is not None
@@ -88,15 +103,15 @@ class Voyage:
     def doubts(self, outcome: Outcome) -> bool:
         """Whether a run seems to have diverged only beside its first batch's loss, which may be unusually low."""
         assert self.run is not None
-        changed = judged_status(outcome, self.run.first_loss) != np.asarray(outcome.status)
+        changed = judged_status(outcome, self.run, self.run.first_loss) != np.asarray(outcome.status)
         return not self.fleet.job.problem.knows_loss and bool(self.slab.unpack(changed).any())
 
     def settle(self, outcome: Outcome, at_start: Outcome | None) -> None:
         assert self.run is not None and self.fleet.outcomes is not None
-        status = judged_status(outcome, self.run.first_loss)
+        status = judged_status(outcome, self.run, self.run.first_loss)
         if at_start is not None:  # for the doubted alone: which runs share a slab depends on timing
             status = np.where(
-                status == np.asarray(outcome.status), status, judged_status(outcome, at_start.values["loss"])
+                status == np.asarray(outcome.status), status, judged_status(outcome, self.run, at_start.values["loss"])
             )
         self.fleet.outcomes.put(self.slab, outcome._replace(status=status))
         self._record_last_points()
@@ -141,3 +156,19 @@ class Errand(NamedTuple):
     limit: int
     mine: np.ndarray  # the runs that this process takes
     halted: Callable[[], Any]
+
+    @property
+    def behind(self) -> np.ndarray:
+        """The runs that have steps to take."""
+        fleet = self.fleet
+        return (fleet.status == RUNNING) & ~fleet.pruned & (fleet.clock < self.limit) & self.mine
+
+    def paused_voyages(self) -> list[Voyage]:
+        """The runs that await the second-order test."""
+        fleet = self.fleet
+        if fleet.stages.verify is None or self.halted():
+            return []
+        slabs = fleet.slabs(np.flatnonzero((fleet.status < RUNNING) & fleet.live & self.mine))
+        if slabs:
+            fleet.compile_verification()
+        return [Voyage(fleet, slab, 0, verifying=True) for slab in slabs]

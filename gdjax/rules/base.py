@@ -121,6 +121,10 @@ class Rule(Record):
         """Whether the search can find no better point in working precision. For rules that search."""
         return jnp.asarray(False)
 
+    def redirected(self, x: PyTree, memory: PyTree, inverse_diagonal: PyTree) -> PyTree:
+        """The memory when the solver makes `x` the next trial, and has measured the Hessian. For rules that search."""
+        return self.start(x)
+
     def penalty(self, x: PyTree) -> Any:
         """What the rule adds to the loss at `x`, or None."""
         return None

@@ -56,6 +56,9 @@ class Wrapper(Rule):
     def exhausted(self, memory: PyTree) -> Array:
         return self.rule.exhausted(memory)
 
+    def redirected(self, x: PyTree, memory: PyTree, inverse_diagonal: PyTree) -> PyTree:
+        return self.rule.redirected(self.visible(x), memory, self.visible(inverse_diagonal))
+
     def penalty(self, x: PyTree) -> Any:
         return self.rule.penalty(self.visible(x))
 

@@ -70,6 +70,7 @@ def record(problem: Problem, run: Run) -> dict[str, PyTree]:
 def restart_tally(run: Run, due: Array) -> Run:
     """A run that has ended keeps its tally, since its last point may be recorded later."""
     due = due & (run.status == RUNNING)
+    due &= run.status >= RUNNING  # a paused run has not reached the mark
     return run.replace(tally=tree_where(due, jax.tree.map(jnp.zeros_like, run.tally), run.tally))
 
 

@@ -16,6 +16,7 @@ from gdjax.data.chunks import batch_at, rows_of
 from gdjax.data.sampling import gathered
 from gdjax.pytree import PyTree, tree_where
 from gdjax.run.history import is_costly, record, restart_tally
+from gdjax.run.optimality.verification import verified
 from gdjax.run.problem import Problem, Streams
 from gdjax.run.status import RUNNING
 from gdjax.run.step import Run, evaluate, judge, move, review
@@ -45,21 +46,42 @@ class Loop:
 
         A resumable loop leaves a costly record blank short of its mark. A call that asks for no steps takes it.
         """
-        only_records = clock == until
+        start, only_records = clock, clock == until
         if not self.problem.form.recorded:
             return self._steps((run, clock), until), {}
 
         def to_mark(index: Array, state: tuple[Carry, PyTree]) -> tuple[Carry, PyTree]:
             (run, clock), records = state
-            wanted = _any_running(run)
+            wanted = _any_running(run) & (marks[index] > clock)
             run, clock = self._steps((run, clock), jnp.minimum(marks[index], until))
             if self.resumable:
                 wanted = (wanted & (clock == marks[index])) | only_records
             records = jax.tree.map(lambda all_, one: all_.at[index].set(one), records, self._record(run, wanted))
-            return (self._restart_tally(run, marks[index] <= until), clock), records
+            return (self._restart_tally(run, (start < marks[index]) & (marks[index] <= until)), clock), records
 
-        blank = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(marks), *a.shape)), self._blank(run))
-        return lax.fori_loop(0, count, to_mark, ((run, clock), blank))
+        return lax.fori_loop(0, count, to_mark, ((run, clock), self._blanks(run, len(marks))))
+
+    def finish(self, run: Run, budget: int, marks: np.ndarray) -> tuple[Run, PyTree]:
+        """The whole of one run. Its test is outside the loop over marks, so that vmap tests all runs at once."""
+
+        def stretch(run: Run, clock: Array) -> tuple[Run, PyTree]:
+            (run, _), records = self.advance(run, clock, budget, jnp.asarray(marks), len(marks))
+            return run, records
+
+        if not self.problem.verifies:
+            return stretch(run, jnp.int32(-1))
+
+        def go_on(state: tuple[Run, Array, PyTree]) -> tuple[Run, Array, PyTree]:
+            run, clock, earlier = state
+            run, records = stretch(run, clock)
+            records = jax.tree.map(
+                jax.vmap(lax.select), jax.tree.map(lambda _: marks > clock, records), records, earlier
+            )
+            return verified(self.problem, run), run.steps, records
+
+        start = run, jnp.int32(-1), self._blanks(run, len(marks))
+        run, _, records = lax.while_loop(lambda state: _goes_on(state[:2], budget), go_on, start)
+        return run, records
 
     def unrolled(self, run: Run, budget: int, marks: np.ndarray) -> tuple[Run, PyTree]:
         """The whole run in loops of fixed length, for reverse mode. Memory grows with the root of the budget."""
@@ -67,7 +89,11 @@ class Loop:
         steps = np.arange(-(-(budget + 1) // length) * length, dtype=np.int32).reshape(-1, length)
 
         def take(run: Run, step: Array) -> Run:
-            return self._reviewed(self._step(run, step, self._gather(step, 1), 0), step)
+            run = self._reviewed(self._step(run, step, self._gather(step, 1), 0), step)
+            if not self.problem.verifies or self.problem.form.persists:
+                return run
+            tested = lax.stop_gradient(verified(*lax.stop_gradient((self.problem, run))))
+            return run.replace(status=tested.status, trigger=tested.trigger)
 
         def one(run: Run, inputs: tuple[Array, Array]) -> tuple[Run, PyTree]:
             step, marked = inputs
@@ -168,6 +194,9 @@ class Loop:
             return self.lift(record)(self.problem, run)
 
         return lax.cond(wanted, take, lambda: self._blank(run)) if is_costly(self.problem) else take()
+
+    def _blanks(self, run: Run, count: int) -> PyTree:
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, (count, *a.shape)), self._blank(run))
 
     def _blank(self, run: Run) -> PyTree:
         """Shaped like a record, without tracing one."""

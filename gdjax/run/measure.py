@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.pytree import PyTree, tree_max, tree_norm
+from gdjax.pytree import PyTree, tree_norm
 from gdjax.run.objective import Loss
 from gdjax.run.problem import Problem
-
-GRADIENT_SIZES = ("grad_norm", "steepness")
 
 
 def with_penalty(problem: Problem, x: PyTree, value: Array) -> Array:
@@ -22,15 +19,7 @@ def with_penalty(problem: Problem, x: PyTree, value: Array) -> Array:
 
 
 def gradient_sizes(problem: Problem, x: PyTree, grad: PyTree) -> dict[str, Array]:
-    """The norm, and if a criterion needs it the steepness, max |g_i| * max(1, |x_i|).
-
-    Weighing by x keeps a run that is walking off to infinity from looking stationary.
-    """
-    slope = problem.rule.slope(x, grad)
-    sizes = {"grad_norm": tree_norm(slope)}
-    if "steepness" in problem.form.needs:
-        sizes["steepness"] = tree_max(jax.tree.map(lambda g, x: abs(g) * jnp.maximum(1, abs(x)), slope, x))
-    return {name: size.astype(problem.form.dtype) for name, size in sizes.items()}
+    return {"grad_norm": tree_norm(problem.rule.slope(x, grad)).astype(problem.form.dtype)}
 
 
 def tested_loss(problem: Problem) -> Loss:
@@ -43,7 +32,7 @@ def measure(problem: Problem, x: PyTree, riders: list[Array], names: Collection[
     form, inputs = problem.form, problem.inputs(riders)
     reported = problem.reported_loss or problem.loss
     values: dict[str, Any] = {}
-    if any(name in names for name in GRADIENT_SIZES):
+    if "grad_norm" in names:
         tested = tested_loss(problem)
         value, grad = tested.value_and_grad(x, inputs, problem.data, form.pass_chunk)
         values |= gradient_sizes(problem, x, grad)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from gdjax.run.stopping import DEFAULT_METRIC
 
-MEASURED = ("loss", "val_loss", "grad_norm", "steepness", "step_size")
+MEASURED = ("loss", "val_loss", "grad_norm", "step_size")
 RESERVED = (*MEASURED, "aux", "step", "steps", "params", "status", DEFAULT_METRIC)
 
 

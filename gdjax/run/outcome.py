@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax.pytree import PyTree, tree_max, tree_where
-from gdjax.run.measure import GRADIENT_SIZES, measure
+from gdjax.pytree import PyTree, all_finite, tree_where
+from gdjax.run.divergence import looks_diverged
+from gdjax.run.measure import measure
 from gdjax.run.problem import Problem
-from gdjax.run.status import RUNNING, Status
-from gdjax.run.step import Run, blown_up, observe, review, solution
+from gdjax.run.status import HALTED, PAUSED, RUNNING, Status
+from gdjax.run.step import Run, observe, review, solution
 
 
 class Outcome(NamedTuple):
@@ -33,12 +34,12 @@ def conclude(problem: Problem, run: Run) -> Outcome:
     """The point to report, with every value measured there."""
     form = problem.form
     if not needs_final_pass(problem):
-        return Outcome(run.point, run.status, {"loss": run.loss, "grad_norm": run.sizes["grad_norm"]})
+        return Outcome(run.point, _untested(run.status), {"loss": run.loss, "grad_norm": run.sizes["grad_norm"]})
     run = last_reviewed(problem, run)
     names, (x, status, kept_step) = reported_names(problem), reported_point(problem, run)
     values = observe(problem, run, names) if run.best is None else measure(problem, x, run.riders, names)
     if form.noisy:
-        finite = jnp.isfinite(values["loss"]) & jnp.isfinite(tree_max(jax.tree.map(abs, run.x)))
+        finite = jnp.isfinite(values["loss"]) & all_finite(run.x)
         status = jnp.where(finite | (status == Status.DIVERGED), status, Status.NONFINITE).astype(jnp.int32)
     return Outcome(x, status, {name: values[name] for name in names}, kept_step)
 
@@ -46,7 +47,8 @@ def conclude(problem: Problem, run: Run) -> Outcome:
 def last_reviewed(problem: Problem, run: Run) -> Run:
     """After the check that a run gets if it ends between two. That may change its best point."""
     checks = problem.form.check_every > 1 and not problem.reviews_by_pass
-    return review(problem, run, last_review_due(problem, run)) if checks else run
+    run = review(problem, run, last_review_due(problem, run)) if checks else run
+    return run.replace(status=_untested(run.status))
 
 
 def last_review_due(problem: Problem, run: Run) -> Array:
@@ -55,20 +57,16 @@ def last_review_due(problem: Problem, run: Run) -> Array:
 
 def reported_names(problem: Problem) -> list[str]:
     form = problem.form
-    paid_for = not form.noisy or not form.needs.isdisjoint(GRADIENT_SIZES)
+    paid_for = not form.noisy or "grad_norm" in form.needs
     return [name for name, _ in form.signs] + ["aux"] * form.has_aux + ["grad_norm"] * paid_for
 
 
-def judged_status(outcome: Outcome, first_loss: Any) -> np.ndarray:
+def judged_status(outcome: Outcome, run: Run, first_loss: Any) -> np.ndarray:
     """The outcome's status on the host, with DIVERGED where it `looks_diverged`."""
-    status, loss = np.asarray(outcome.status), np.asarray(outcome.values["loss"])
+    status, loss, first_loss = map(np.asarray, (outcome.status, outcome.values["loss"], first_loss))
     with np.errstate(all="ignore"):
-        return np.where(looks_diverged(status, loss, np.asarray(first_loss)), np.int32(Status.DIVERGED), status)
-
-
-def looks_diverged(status: Any, loss: Any, first_loss: Any) -> Any:
-    """Whether a run that did not fail on the way ended far above its start. Takes NumPy or JAX arrays."""
-    return ((status == RUNNING) | (status == Status.STALLED)) & blown_up(loss, first_loss)
+        diverged = looks_diverged(status, loss, first_loss, *jax.device_get((run.x, run.grad)))
+    return np.where(diverged, np.int32(Status.DIVERGED), status)
 
 
 def reported_point(problem: Problem, run: Run) -> tuple[PyTree, Array, Array | None]:
@@ -85,3 +83,9 @@ def reported_point(problem: Problem, run: Run) -> tuple[PyTree, Array, Array | N
     passed = converged | ((run.status == Status.TARGET_REACHED) & (problem.form.keep != "loss"))
     status = jnp.where(earlier & passed, Status.STALLED, run.status).astype(jnp.int32)
     return tree_where(earlier, run.best.x, last), status, jnp.where(earlier, run.best.step, run.steps)
+
+
+def _untested(status: Any) -> Any:
+    """What a run that still awaits its second-order test reports. Takes NumPy or JAX arrays."""
+    xp = status.__array_namespace__()
+    return xp.where(status == HALTED, int(Status.STALLED), xp.where(status == PAUSED, RUNNING, status))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from jax import Array, lax
 from gdjax.data.chunks import added, batch_at, rows_at, rows_of
 from gdjax.data.source import Totals, whole
 from gdjax.pytree import PyTree
-from gdjax.run.measure import GRADIENT_SIZES, tested_loss
+from gdjax.run.measure import tested_loss
 from gdjax.run.objective import Inputs, Loss
 from gdjax.run.outcome import last_reviewed, reported_names, reported_point
 from gdjax.run.problem import Problem
@@ -58,15 +59,17 @@ def for_report(problem: Problem, run: Run, clock: Array) -> Pass:
     return _measuring(problem, x, problem.inputs(run.riders), reported_names(problem))
 
 
-def block_totals(problem: Problem, one_pass: Pass, first_row: Array, length: Array) -> Totals:
+def block_totals(
+    problem: Problem, sums_of: Callable[[PyTree, Array], PyTree], first_row: Array, length: Array
+) -> PyTree:
     """The sums of `length` chunks, or of those that are left, starting at `first_row`."""
     data, rows = problem.data, rows_of(whole(problem.data))
     size = min(rows, problem.form.pass_chunk or rows)
     count = jnp.minimum((rows - first_row) // size, length)
 
-    def part(index: Array, kept: int) -> Totals:
+    def part(index: Array, kept: int) -> PyTree:
         batch = batch_at(data.block, index, kept) if problem.streamed else rows_at(data, first_row + index * size, kept)
-        return one_pass.sums(batch, first_row + index * size)
+        return sums_of(batch, first_row + index * size)
 
     sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: part(count, size)))
     sums = lax.fori_loop(0, count, lambda index, sums: added(sums, part(index, size)), sums)
@@ -77,6 +80,6 @@ def block_totals(problem: Problem, one_pass: Pass, first_row: Array, length: Arr
 
 def _measuring(problem: Problem, x: PyTree, inputs: Inputs, names: Any) -> Pass:
     tested, reported = tested_loss(problem), problem.reported_loss or problem.loss
-    with_gradient = any(name in names for name in GRADIENT_SIZES)
+    with_gradient = "grad_norm" in names
     with_value = not with_gradient or "aux" in names or tested is not reported
     return Pass(problem, x, inputs, tested if with_gradient else None, reported if with_value else None)

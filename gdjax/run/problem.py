@@ -18,7 +18,7 @@ from gdjax.pytree import PyTree, Record, static
 from gdjax.rules.base import Rule, State
 from gdjax.rules.skeleton import Skeleton
 from gdjax.run.objective import Inputs, Loss
-from gdjax.run.stopping import Criterion
+from gdjax.run.stopping import Criterion, Stationary
 from gdjax.run.tracing import Traced
 
 KEY_KIND = "threefry2x32"
@@ -93,13 +93,18 @@ class Problem(Record):
         return self.knows_gradient and self.reported_loss is None
 
     @property
+    def verifies(self) -> bool:
+        """Whether runs pause for the second-order test."""
+        return any(isinstance(criterion, Stationary) for criterion in self.stop)
+
+    @property
     def streamed(self) -> bool:
         return isinstance(self.data, Streamed)
 
     @property
     def reviews_by_pass(self) -> bool:
         """Whether a check needs a pass over streamed data, which only the engine can make."""
-        unknown = {"loss"} if self.knows_gradient else {"loss", "grad_norm", "steepness"}
+        unknown = {"loss"} if self.knows_gradient else {"loss", "grad_norm"}
         return self.streamed and not self.knows_loss and not unknown.isdisjoint(self.form.needs)
 
     def batch_share(self, step: Array) -> Array:

@@ -12,14 +12,14 @@ from gdjax.rules.base import State
 from gdjax.run.status import Status
 
 MEANINGS = {
-    Status.CONVERGED: "the gradient test passed",
+    Status.CONVERGED: "a local minimum, to working precision",
     Status.TARGET_REACHED: "the loss fell to its target",
-    Status.STALLED: "progress stopped, but the gradient test did not pass",
+    Status.STALLED: "progress stopped where no minimum could be established",
     Status.MAX_STEPS: "the budget ran out",
     Status.TIMED_OUT: "the time limit passed",
     Status.PRUNED: "other runs were doing better",
     Status.INTERRUPTED: "the call was interrupted",
-    Status.DIVERGED: "the loss blew up; a smaller learning rate may help",
+    Status.DIVERGED: "the loss blew up",
     Status.NONFINITE: "the loss or its gradient was NaN or infinite",
 }
 
@@ -80,7 +80,8 @@ class Result(Record):
         lines += [] if self.kept_step is None else [f"kept step {int(self.kept_step):,}"]
         lines += [format_coords(self.coords)] * bool(self.coords)
         lines += [f"{name:{width}}  {float(v):.6g}  {limits.get(name, '')}".rstrip() for name, v in shown.items()]
-        return "\n  ".join(lines + [self.remarks.note] * bool(self.remarks.note))
+        advice = limits.get(f"{status.name} advice", status.advice)
+        return "\n  ".join(lines + [line for line in (self.remarks.note, advice) if line])
 
 
 def format_value(value: Any) -> str:

@@ -3,40 +3,64 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from gdjax.pytree import PyTree, real_dtype, tree_add_scaled, tree_max, tree_scale, tree_sub
 from gdjax.run.tracing import equations
 
+Function = Callable[[PyTree], PyTree]
 
-def hessian_product(gradient: Callable[[PyTree], PyTree], x: PyTree, v: PyTree) -> PyTree:
+
+def hessian_product(gradient: Function, x: PyTree, v: PyTree) -> PyTree:
     """The derivative of `gradient` at `x` along `v`."""
     return directional_derivative(gradient, x, v)[1]
 
 
-def directional_derivative(function: Callable[[PyTree], PyTree], x: PyTree, v: PyTree) -> tuple[PyTree, PyTree]:
-    """`jax.jvp`, or central differences where there is no forward mode, as for the gradient of a `custom_vjp`."""
+def directional_derivative(function: Function, x: PyTree, v: PyTree, sizes: PyTree = None) -> tuple[PyTree, PyTree]:
+    """`jax.jvp`, or central differences where there is no forward mode, as for the gradient of a `custom_vjp`.
+
+    A difference moves no entry by more than a small share of its size. By default all have the size of the largest.
+    """
+    if (traced := _forward_mode(function, x)) is None:
+        return _differences(function, x, v, sizes)
+    closed, shapes = traced
+    return jax.tree.structure(shapes).unflatten(
+        jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves((x, v)))
+    )
+
+
+def linearized(function: Function, x: PyTree) -> tuple[PyTree, Function]:
+    """`jax.linearize`, or differences as in `directional_derivative`."""
+    if _forward_mode(function, x) is None:
+        return function(x), lambda v: _differences(function, x, v, None)[1]
+    return jax.linearize(function, x)
+
+
+def scattered(index: Any, like: Array) -> Array:
+    """A fixed vector, with entries from -1 to 1, that has no pattern that a problem's symmetry could share."""
+    places = jnp.arange(1, like.size + 1, dtype=like.dtype)
+    return jnp.sin(places * (places % 97 + jnp.asarray(index).astype(like.dtype) + 2**0.5))
+
+
+def _forward_mode(function: Function, x: PyTree) -> tuple[Any, PyTree] | None:
+    """The trace of `jax.jvp` and the shapes of its outputs, if it can be compiled."""
     try:
-        closed, shapes = jax.make_jaxpr(lambda x, v: jax.jvp(function, (x,), (v,)), return_shape=True)(x, v)
+        closed, shapes = jax.make_jaxpr(lambda x, v: jax.jvp(function, (x,), (v,)), return_shape=True)(x, x)
     except (TypeError, ValueError, NotImplementedError):
-        return _differences(function, x, v)
-    if any(eqn.primitive.name == "custom_lin" for eqn in equations(closed.jaxpr)):  # it would fail only when compiled
-        return _differences(function, x, v)
-    outputs = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves((x, v)))
-    return jax.tree.structure(shapes).unflatten(outputs)
+        return None
+    return None if any(eqn.primitive.name == "custom_lin" for eqn in equations(closed.jaxpr)) else (closed, shapes)
 
 
-def _differences(function: Callable[[PyTree], PyTree], x: PyTree, v: PyTree) -> tuple[PyTree, PyTree]:
+def _differences(function: Function, x: PyTree, v: PyTree, sizes: PyTree) -> tuple[PyTree, PyTree]:
     dtype = real_dtype(x)
-    share = float(jnp.finfo(dtype).eps) ** (1 / 3)
-    # The parameters that `v` moves set the length, each by its weight in `v`, so one that is near 0 does not.
-    peak = tree_max(jax.tree.map(abs, v))
-    unit = tree_scale(1 / jnp.where(peak > 0, peak, 1), v)
-    size = tree_max(jax.tree.map(lambda a, b: abs(a) * abs(b), x, unit))
-    length = share * jnp.where(size > 0, size, 1)
-    signs = jnp.array([0, 1, -1], dtype)
-    found = jax.lax.map(lambda sign: function(tree_add_scaled(x, sign * length, unit)), signs)
+    if sizes is None:
+        sizes = jax.tree.map(lambda _: tree_max(jax.tree.map(abs, x)), x)
+    relative = tree_max(jax.tree.map(lambda a, size: abs(a) / jnp.where(size > 0, size, 1), v, sizes))
+    length = float(jnp.finfo(dtype).eps) ** (1 / 3) / jnp.where(relative > 0, relative, 1)
+    found = jax.lax.map(lambda sign: function(tree_add_scaled(x, sign * length, v)), jnp.array([0, 1, -1], dtype))
     here, ahead, behind = (jax.tree.map(lambda a, i=i: a[i], found) for i in range(3))
-    return here, tree_scale(peak / (2 * length), tree_sub(ahead, behind))
+    return here, tree_scale(0.5 / length, tree_sub(ahead, behind))

@@ -34,7 +34,8 @@ class Status(enum.IntEnum):
         return f"Status.{self.name}"
 
 
-RUNNING = 0  # never reaches users
+# These never reach users. The last two await the second-order test, and if that fails go on or have stalled.
+RUNNING, PAUSED, HALTED = 0, -1, -2
 FAILED = (Status.DIVERGED, Status.NONFINITE)
 ADVICE = {
     Status.STALLED: "try float64, another start or another rule",

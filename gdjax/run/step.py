@@ -14,20 +14,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.pytree import PyTree, Record, tree_max, tree_norm, tree_sub, tree_where
+from gdjax.pytree import PyTree, Record, all_finite, tree_norm, tree_sub, tree_where
 from gdjax.rules.base import Tick, restored
+from gdjax.run.divergence import failure_status
 from gdjax.run.masking import updated_if
 from gdjax.run.measure import gradient_sizes, measure, with_penalty
 from gdjax.run.metrics import MEASURED, ranking_metric
+from gdjax.run.optimality.trigger import Trigger, after_noisy_check, after_step, fires, first_trigger
 from gdjax.run.packing import packed_like
 from gdjax.run.problem import Origin, Problem, Purpose
-from gdjax.run.status import RUNNING, Status
+from gdjax.run.status import HALTED, PAUSED, RUNNING, Status
 from gdjax.run.stopping import DEFAULT_METRIC, Reading
 
 IDLE_STEPS = 32  # in a row that move no coordinate beyond rounding mean that precision has run out
-BLOWN_UP = 1e2  # times the first loss (or 1): a run that ends this far up has diverged
-HOPELESS = 1e10  # and one that gets this far up is stopped at once
-HOPELESS_NOISY = 1e18  # the first batch's loss says little about the scale
 
 
 class Best(NamedTuple):
@@ -47,13 +46,13 @@ class Run(Record):
     point: PyTree  # the last point that was finite and accepted
     loss: Array  # at point
     sizes: dict[str, Array]  # of the gradient at point
-    steepest: PyTree  # each entry's largest slope so far, for a search under the default stop
     step_size: Array | None
-    first_loss: Array
+    first_loss: Array  # the first that was not 0
     steps: Array
     status: Array
     idle: Array | None
     watch: tuple[PyTree, ...]  # each criterion's memory
+    trigger: Trigger | None  # of the second-order test
     best: Best | None
     tally: tuple[Array, Array] | None  # the sum and weight of batch losses since the last history point
 
@@ -84,13 +83,13 @@ def begin(problem: Problem, origin: Origin) -> Run:
         point=x,
         loss=zero + jnp.nan,
         sizes={} if form.noisy else dict.fromkeys(gradient_sizes(problem, x, x), zero + jnp.nan),
-        steepest=jax.tree.map(lambda a: jnp.zeros_like(a.real), x) if _tracks_steepest(problem) else None,
         step_size=zero + jnp.inf if "step_size" in form.needs else None,
         first_loss=zero,
         steps=count,
         status=count + RUNNING,
         idle=count if problem.stop and not form.noisy and not rule.traits.searches else None,
         watch=tuple(criterion.start(zero) for criterion in problem.stop),
+        trigger=first_trigger(x, zero) if problem.verifies else None,
         best=Best(x, zero + jnp.inf, count) if form.keep else None,
         tally=(zero, zero) if form.noisy and "loss" in form.recorded else None,
     )
@@ -101,7 +100,10 @@ def move(problem: Problem, run: Run, step: Array) -> Run:
     part = problem.batch_share(step - 1) if problem.form.sampler and problem.loss.reduction == "sum" else None
     tick = Tick(jnp.maximum(problem.offset + step - 1, 0), run.value, gain=part)
     update = functools.partial(problem.rule.step, run.x, run.memory, run.grad, tick)
-    x, memory = updated_if((run.status == RUNNING) & (step > 0), update, (run.x, run.memory))
+    moves = (run.status == RUNNING) & (step > 0)
+    if run.trigger is not None and problem.rule.traits.searches:
+        moves &= ~run.trigger.redirected
+    x, memory = updated_if(moves, update, (run.x, run.memory))
     return run.replace(x=x, memory=memory)
 
 
@@ -115,22 +117,26 @@ def judge(problem: Problem, run: Run, value: Array, grad: PyTree, step: Array) -
     live, first, loss = run.status == RUNNING, step == 0, with_penalty(problem, run.x, value)
     # A noisy run skips the pass over its gradient: a NaN there shows in the next loss.
     sizes = {} if form.noisy else gradient_sizes(problem, run.x, grad)
-    finite = jnp.isfinite(loss) & (form.noisy or jnp.isfinite(tree_max(jax.tree.map(abs, rule.slope(run.x, grad)))))
-    first_loss = jnp.where(first, loss, run.first_loss)
+    slope = None if form.noisy else rule.slope(run.x, grad)
+    finite = jnp.isfinite(loss) & all_finite(slope)
+    first_loss = jnp.where(live & (first | ((run.first_loss == 0) & finite)), loss, run.first_loss)
     if rule.traits.searches:
         accepted = finite & (first | rule.accepts(run.x, run.memory, grad, Tick(problem.offset + step, value)))
         counted, failure = live, jnp.where(first & ~finite, Status.NONFINITE, RUNNING)
         failure = jnp.where(loss == -jnp.inf, jnp.where(first, Status.NONFINITE, Status.DIVERGED), failure)
     else:
         accepted, counted = finite, live & finite
-        failure = _failure(problem, run, loss, finite, first_loss, first)
+        failure = jnp.where(finite, RUNNING, failure_status(loss, run.loss, first_loss, first, form.noisy))
     taken = live & (accepted | first)
-    if run.steepest is not None:
-        slope = jax.tree.map(abs, rule.slope(run.x, grad))
-        run = run.replace(steepest=tree_where(taken, jax.tree.map(jnp.maximum, run.steepest, slope), run.steepest))
+    if run.trigger is not None and not form.noisy:
+        moved = run.x, tree_sub(run.x, run.point), slope, loss, step, form.skeleton.eps, rule.traits.searches
+        trigger = tree_where(live & finite, after_step(run.trigger, *moved), run.trigger)
+        first_sizes = tree_where(taken, trigger.first_sizes, run.trigger.first_sizes)
+        run = run.replace(trigger=trigger._replace(first_sizes=first_sizes, redirected=trigger.redirected & ~live))
     run = _note_movement(problem, run, taken & ~first)
     run = run.replace(
-        grad=grad,
+        # Other runs go on to new batches, so one that may be sent on or judged later keeps its own gradient.
+        grad=tree_where(live, grad, run.grad) if form.noisy and problem.stop else grad,
         value=None if run.value is None else jnp.where(live, value, run.value),
         point=tree_where(taken, run.x, run.point),
         loss=jnp.where(taken, loss, run.loss),
@@ -148,12 +154,9 @@ def review(problem: Problem, run: Run, due: Array) -> Run:
     form, running = problem.form, run.status == RUNNING
     if not problem.stop and not form.keep:
         return run
-    due, stuck = due & running, _stuck(problem, run)
+    due, stuck = due & running, is_stuck(problem, run)
     x = solution(problem, run)
     values = observe(problem, run, form.needs)
-    if run.steepest is not None:
-        slope = problem.rule.slope(run.x, run.grad)
-        values["lagging"] = tree_max(jax.tree.map(lambda g, most: 2 * abs(g) - most, slope, run.steepest)) > 0
     costs = {name: values[name] for name in MEASURED if name in values}
     costs |= {name: sign * values[name] for name, sign in form.signs if sign and name in values}
     if (default := ranking_metric(None, dict(form.signs))) in costs:
@@ -163,12 +166,20 @@ def review(problem: Problem, run: Run, due: Array) -> Run:
         run = run.replace(best=tree_where(better, Best(x, costs[form.keep], run.steps), run.best))
     if not problem.stop or form.persists:
         return run
-    reading = Reading(run.steps, x, values, costs, stuck, form.skeleton.eps)
+    reading = Reading(run.steps, x, values, costs, stuck, form.skeleton.eps, form.may_pause)
     fired, watch = zip(*(criterion.check(memory, reading) for criterion, memory in zip(problem.stop, run.watch)))
     ends = stuck & running & (problem.rule.traits.searches or not form.may_pause)
     status = jnp.where(ends, Status.STALLED, run.status)
-    for criterion, fires in sorted(zip(problem.stop, fired), key=lambda pair: -pair[0].status):
-        status = jnp.where((due | ends) & fires, criterion.status, status)
+    for criterion, has_fired in sorted(zip(problem.stop, fired), key=lambda pair: -pair[0].status):
+        status = jnp.where((due | ends) & has_fired, criterion.status, status)
+    if (trigger := run.trigger) is not None:
+        if form.noisy:
+            checked = after_noisy_check(trigger, x, values["loss"], run.first_loss, form.skeleton.eps)
+            run = run.replace(trigger=(trigger := tree_where(due, checked, trigger)))
+        pauses = (
+            due & (status == RUNNING) & fires(trigger, run.steps, values["grad_norm"], problem.rule.traits.searches)
+        )
+        status = jnp.where(running & (status == Status.STALLED), HALTED, jnp.where(pauses, PAUSED, status))
     return run.replace(status=status.astype(jnp.int32), watch=tree_where(due, watch, run.watch))
 
 
@@ -176,7 +187,7 @@ def solution(problem: Problem, run: Run) -> PyTree:
     if not problem.rule.traits.looks_ahead:
         return run.point
     answer = problem.rule.answer(run.x, run.memory)
-    finite = jnp.isfinite(tree_max(jax.tree.map(abs, answer)))
+    finite = all_finite(answer)
     return tree_where(finite & (run.status < Status.DIVERGED), answer, run.point)
 
 
@@ -189,19 +200,6 @@ def observe(problem: Problem, run: Run, names: Collection[str]) -> dict[str, Any
         known |= run.sizes
     missing = [name for name in names if name not in known]
     return (measure(problem, solution(problem, run), run.riders, missing) if missing else {}) | known
-
-
-def blown_up(loss: Any, first_loss: Any, factor: float = BLOWN_UP) -> Any:
-    """Works on NumPy arrays as well as JAX's."""
-    return loss - first_loss > factor * abs(first_loss).clip(min=1)
-
-
-def _failure(problem: Problem, run: Run, loss: Array, finite: Array, first_loss: Array, first: Array) -> Array:
-    noisy = problem.form.noisy
-    overflowed = blown_up(run.loss, first_loss) | (loss == -jnp.inf) | blown_up(loss, first_loss) & (not noisy)
-    hopeless = blown_up(loss, first_loss, HOPELESS_NOISY if noisy else HOPELESS)
-    diverged = jnp.where(finite, hopeless, overflowed & ~first)
-    return jnp.where(diverged, Status.DIVERGED, jnp.where(finite, RUNNING, Status.NONFINITE))
 
 
 def _note_movement(problem: Problem, run: Run, moved: Array) -> Run:
@@ -218,11 +216,7 @@ def _note_movement(problem: Problem, run: Run, moved: Array) -> Run:
     return run
 
 
-def _tracks_steepest(problem: Problem) -> bool:
-    return problem.rule.traits.searches and "steepness" in problem.form.needs
-
-
-def _stuck(problem: Problem, run: Run) -> Array:
+def is_stuck(problem: Problem, run: Run) -> Array:
     if problem.rule.traits.searches:
         return problem.rule.exhausted(run.memory) & (run.steps > 0)  # an earlier call may have had another loss
     return jnp.asarray(False) if run.idle is None else run.idle >= IDLE_STEPS

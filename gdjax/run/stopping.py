@@ -6,12 +6,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax.pytree import PyTree, Record, Scalar, nonnegative, number, static, tree_max
+from gdjax.pytree import PyTree, Record, Scalar, nonnegative, number, static
 from gdjax.run.status import Status
 
 DEFAULT_METRIC = "default"  # val_loss where there is one, and else loss
@@ -23,10 +22,11 @@ class Reading:
 
     step: Array
     params: PyTree  # the trainable part of the solution
-    values: Mapping[str, Any]  # "loss", "grad_norm", "steepness", "step_size", "val_loss" and the metrics
+    values: Mapping[str, Any]  # "loss", "grad_norm", "step_size", "val_loss" and the metrics
     costs: Mapping[str, Array]  # those that can rank, signed so that lower is better
     stuck: Array  # working precision allows no further progress
     eps: float  # of the coarsest parameter
+    scheduled: bool  # the rule's rate may be small now and larger later
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
@@ -76,13 +76,21 @@ class LossBelow(Criterion):
 
 
 class StepSize(Criterion):
-    """The last step moved the parameters a Euclidean distance of at most `tol`."""
+    """The last step moved the parameters a Euclidean distance of at most `tol`.
+
+    Under a schedule it waits until a step is shorter than an earlier one, so that a warm-up does not end the run.
+    """
 
     needs = ("step_size",)
     tol: Scalar = nonnegative()
 
-    def fires(self, reading: Reading) -> Array:
-        return _at_most(reading["step_size"], self.tol)
+    def start(self, zero: Array) -> Array:
+        return zero
+
+    def check(self, longest: Array, reading: Reading) -> tuple[Array, Array]:
+        size = reading["step_size"]
+        warming = (size >= longest) & reading.scheduled
+        return _at_most(size, self.tol) & ~warming, jnp.where(size < jnp.inf, jnp.maximum(longest, size), longest)
 
 
 class Plateau(Criterion):
@@ -115,44 +123,17 @@ class TimeLimit(Criterion):
 
 
 class Stationary(Criterion):
-    """The default gradient test, which needs no tolerance. It reads the steepness, max |g_i| * max(1, |x_i|).
+    """The run is at a local minimum to working precision. This default needs no tolerance, and has no units.
 
-    No one yardstick can be trusted. The number 1 suits only a loss of that scale, the loss may hold a constant, and
-    the steepest gradient so far is huge after a bad start. So a run that still improves must be flat by all three,
-    to about eps**0.7. One that has stopped improving may pass by two, to about sqrt(eps).
+    When the steps have become too small to matter, the run pauses for a second-order test. It passes if a Newton step
+    would gain no more than the loss's rounding, and no direction that is flat or curves down leads lower.
     """
 
     status = Status.CONVERGED
-    needs = ("steepness", "loss")
+    needs = ("grad_norm", "loss")
 
-    def start(self, zero: Array) -> tuple[Array, ...]:
-        return zero + jnp.nan, zero, zero + jnp.inf, zero + jnp.inf, zero
-
-    def check(self, memory: tuple[Array, ...], reading: Reading) -> tuple[Array, tuple[Array, ...]]:
-        first_loss, steepest, flattest, lowest, waited = memory
-        steepness, loss = reading["steepness"], reading["loss"]
-        first_loss, steepest = jnp.where(jnp.isnan(first_loss), loss, first_loss), jnp.maximum(steepest, steepness)
-        # Momentum and Adam jitter at a minimum for ever, and so are never stuck.
-        waited = jnp.where((steepness < flattest) | (loss < lowest), 0, waited + 1)
-        settled = reading.stuck | (waited >= 64 + jnp.asarray(reading.step).astype(waited.dtype) / 16)
-
-        def flat_for_loss(tol: Scalar) -> Array:
-            """A move of 1 would change the loss by this share at most, or a move of `tol` would bring it to 0."""
-            return (steepness <= tol * abs(loss)) | ((loss > 0) & (loss <= tol * steepness))
-
-        fine, coarse = sorted((reading.eps, float(jnp.finfo(jnp.float32).eps)))
-        loose, unit = reading.eps**0.5, jnp.minimum(steepest, 1)
-        early = (steepness <= fine**0.7 * unit) & flat_for_loss(reading.eps**0.6)
-        # An entry whose slope has never halved may only be in large units, and a search can still find that out.
-        early &= ~jnp.asarray(reading.values.get("lagging", False))
-        # A large loss sets the scale only as far as the run has seen it fall.
-        seen = jnp.maximum(loose, coarse**0.5 * jnp.minimum(steepest, first_loss - loss))
-        share = jnp.where(reading.stuck, coarse**0.7, reading.eps**0.7)  # a hard fit loses half of float64's digits
-        late = (steepness <= loose * unit) | ((steepness <= seen) & flat_for_loss(share))
-        memory = first_loss, steepest, jnp.minimum(flattest, steepness), jnp.minimum(lowest, loss), waited
-        # Far enough out the gradient of a loss such as -log(x) underflows to 0.
-        extent = tree_max(jax.tree.map(abs, reading.params))
-        return (early | (settled & late)) & (extent < float(jnp.finfo(extent.dtype).max) ** 0.5), memory
+    def fires(self, reading: Reading) -> Array:
+        return jnp.asarray(False)  # only the test can end the run
 
 
 def _at_most(value: Array, limit: Scalar) -> Array:

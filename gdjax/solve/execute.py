@@ -70,11 +70,15 @@ def _remarks(job: Job, result: Result) -> Remarks:
     for criterion in problem.stop:
         if isinstance(criterion, GradNorm) and isinstance(criterion.tol, float):
             limits["grad_norm"] = f"(tolerance {criterion.tol:g})"
+        if isinstance(criterion, GradNorm):
+            passed = "the gradient's norm is within its tolerance"
+            limits[Status.CONVERGED.name] = f"a local minimum, or {passed}" if problem.verifies else passed
         if isinstance(criterion, LossBelow) and isinstance(criterion.value, float):
             limits["loss"] = f"(target {criterion.value:g})"
         if isinstance(criterion, Plateau) and problem.form.noisy and len(problem.stop) == 1:
             metric = criterion.metric or ranking_metric(None, dict(problem.form.signs))
             limits[Status.STALLED.name] = f"{metric} had stopped improving"
+            limits[f"{Status.STALLED.name} advice"] = "to go further, raise the patience or lower the learning rate"
     if np.any(result.status == Status.NONFINITE):
         source = job.source
         note = source.first_nonfinite(job.pass_order) if source else first_nonfinite(problem.data, "data")

@@ -78,7 +78,7 @@ def minimize(
         steps: The budget in updates. The default is 10,000.
         epochs: The budget in passes over the data, instead of `steps`.
         stop: A criterion, or a tuple of which any ends the run. `()` uses the whole budget. The default is a
-            gradient test that suits the loss's scale, and none for a noisy run.
+            second-order test that has no units, and none for a noisy run.
         check_every: Steps between looks at `stop` and `keep`. The default is 1, or an epoch with minibatches.
         metrics: Functions like the loss, by name. Wrap one in `Maximize` or `Minimize` to rank by it.
         keep: "last", "best" (by `val_loss` if there is one, else `loss`), or the name of a metric to be best by.

@@ -19,7 +19,7 @@ from gdjax.rules.optax_bridge import fitted_to
 from gdjax.rules.selection import is_function
 from gdjax.rules.skeleton import Skeleton
 from gdjax.rules.term import Term
-from gdjax.run.packing import FEWEST_LEAVES, Packed, with_packing
+from gdjax.run.packing import FEWEST_LEAVES, with_packing
 from gdjax.run.problem import KEY_KIND, Form, Origin, Problem, Streams
 from gdjax.run.tracing import shapes_of
 from gdjax.solve import functions, settings
@@ -49,15 +49,12 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job
     rule = fitted_to(signature.x, rule)
     budget = settings.budget_of(call, sampler, rule)
 
-    start = (
-        (signature.x, signature.riders) if origin.arrays is None or isinstance(signature.x, Packed) else origin.arrays
-    )
-    split = split_loss(call, Rows(data, val_data, rows, sampler, source), signature, start, dynamic)
+    split = split_loss(call, Rows(data, val_data, rows, sampler, source), signature, dynamic)
     held_out = shapes_of(data if val_data is None else val_data)
     recorded = ("loss", "grad_norm", *list(signs)[1:], *["params"] * bool(call.record_params))
     form = Form(
         skeleton=signature.skeleton,
-        dtype=real_dtype((signature.x, [traced.shapes[0] for traced in split.loss.traces.values()])),
+        dtype=real_dtype((signature.x, next(iter(split.loss.traces.values())).shapes[0])),
         sampler=sampler,
         chunk=split.chunk,
         pass_chunk=split.pass_chunk,
@@ -83,7 +80,7 @@ def _as_streamed(call: Call, source: Source) -> Call:
     if call.metrics and call.val_data is None:
         raise ValueError("Metrics see all their rows at once, so with streamed data they need val_data.")
     if isinstance(source, Batches):
-        if call.batch_size not in (None, source.batch_size) or call.chunk_size is not None:
+        if not {call.batch_size, call.chunk_size} <= {None, source.batch_size}:
             raise ValueError(
                 f"data yields its own batches of {source.batch_size}. Leave out batch_size and chunk_size."
             )

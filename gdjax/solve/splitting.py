@@ -58,7 +58,7 @@ class Splitting(NamedTuple):
     val_chunk: int | None
 
 
-def split_loss(call: Call, rows: Rows, signature: Signature, start: PyTree, dynamic: Dynamic) -> Splitting:
+def split_loss(call: Call, rows: Rows, signature: Signature, dynamic: Dynamic) -> Splitting:
     function = scalar_loss(call.loss, call.has_aux)
     reduction = settings.one_of("reduction", call.reduction, ("mean", "sum"))
     chunk, step_sizes = settings.optional_count(call, "chunk_size"), [size for size in rows.step_sizes if size]

@@ -20,15 +20,15 @@ from gdjax.engine.plan import GATHER_BYTES
 from gdjax.engine.spacing import spacing_of
 from gdjax.pytree import PyTree, tree_bytes
 from gdjax.rules.wrapper import innermost_name
+from gdjax.run.divergence import looks_diverged
 from gdjax.run.history import finished_history
 from gdjax.run.loop import Loop
-from gdjax.run.outcome import Outcome, conclude, looks_diverged
+from gdjax.run.outcome import Outcome, conclude
 from gdjax.run.problem import Origin, Problem
 from gdjax.run.report import assemble
 from gdjax.run.result import Result
 from gdjax.run.status import RUNNING, Status
 from gdjax.run.step import Run, begin
-from gdjax.run.stopping import Stationary
 from gdjax.solve.call import Execution
 from gdjax.solve.implicit import with_implicit_derivative
 from gdjax.solve.placement import row_mesh, split_by_rows
@@ -66,7 +66,7 @@ class _Solver:
         sampler, first = problem.form.sampler, begin(problem, origin)
         batch_bytes = tree_bytes(problem.data) // rows_of(problem.data) * sampler.batch_size if sampler else 1
         loop = Loop(problem, gathered=int(np.clip(GATHER_BYTES // batch_bytes, 1, min(1024, self.budget + 1))))
-        (run, _), records = loop.advance(first, jnp.int32(-1), self.budget, jnp.asarray(self.marks), len(self.marks))
+        run, records = loop.finish(first, self.budget, self.marks)
         return run, _outcome(problem, first, run), records
 
     def unrolled(self, problem: Problem, origin: Origin) -> Finished:
@@ -97,16 +97,16 @@ class _Solver:
 
         # A run that starts at its answer has converged long before its derivative has, so under the default stop
         # the derivative is that of the whole budget.
-        persists = any(isinstance(criterion, Stationary) for criterion in primals[0].stop)
+        persists = primals[0].verifies
         found, slopes = jax.jvp(solve, [leaves[index] for index in moving], [changes[index] for index in moving])
         return self.looped(*lax.stop_gradient(primals)) if persists else found, slopes
 
 
 def _outcome(problem: Problem, first: Run, run: Run) -> Outcome:
     outcome = conclude(problem, run)
-    problem, first, loss, first_loss = lax.stop_gradient((problem, first, outcome.values["loss"], run.first_loss))
-    diverged = functools.partial(looks_diverged, outcome.status, loss)
-    suspect = diverged(first_loss)
+    problem, first, run, loss = lax.stop_gradient((problem, first, run, outcome.values["loss"]))
+    diverged = functools.partial(looks_diverged, outcome.status, loss, x=run.x, grad=run.grad)
+    suspect = diverged(run.first_loss)
     if not problem.knows_loss:  # the first batch's loss may have been unusually low
         suspect = lax.cond(suspect, lambda: diverged(conclude(problem, first).values["loss"]), lambda: False)
     status = jnp.where(outcome.status == RUNNING, Status.MAX_STEPS, outcome.status)

@@ -47,7 +47,9 @@ class Armijo(Backtracking):
         fit = jnp.where(probe.rise > probe.slope, self.retreat(memory, probe), jnp.inf)
         growth = jnp.where(accepted, jnp.clip(0.8 * fit, 1, reach(memory)), 1)  # all of fit fails half the time
         fresh = ratio(FIRST_MOVE * peak(size(memory.point)), peak(memory.grad), 1)
-        length = in_range(jnp.where(restart, fresh, memory.length * growth))
+        # Against a constraint every rate may be accepted, and the point to be projected would soon overflow.
+        longest = jnp.where(peak(memory.grad) > 0, fresh / float(jnp.finfo(fresh.dtype).eps), jnp.inf)
+        length = in_range(jnp.where(restart, fresh, jnp.minimum(memory.length * growth, longest)))
         trial = memory.point - length * memory.grad
         if term is not None:
             trial = flatten(term.prox(unflatten(trial, x), length))

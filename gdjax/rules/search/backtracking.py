@@ -114,6 +114,10 @@ class Backtracking(Rule):
     def exhausted(self, memory: Search) -> Array:
         return memory.doubt >= PATIENCE
 
+    def redirected(self, x: PyTree, memory: Search, inverse_diagonal: PyTree) -> Search:
+        zero = jnp.zeros_like(memory.doubt)
+        return memory._replace(trial=flatten(x), streak=zero, doubt=zero)
+
     def _advance(self, x: PyTree, memory: Search, g: PyTree, tick: Tick) -> Search:
         accepted, probe = self._judge(x, memory, g, tick)
         fell = accepted & (probe.first | (probe.objective + probe.blur < memory.mark))

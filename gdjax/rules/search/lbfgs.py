@@ -38,6 +38,14 @@ class LBFGS(Backtracking):
     def blank(self, point: Array) -> Curvature:
         return Curvature.empty(self.history, point)
 
+    def redirected(self, x: PyTree, memory: Search, inverse_diagonal: PyTree) -> Search:
+        measured = flatten(inverse_diagonal)
+        diagonal = jnp.where(measured > 0, in_range(measured), memory.model.diagonal)
+        model = memory.model.forget(jnp.asarray(True), diagonal)
+        return (
+            super().redirected(x, memory, inverse_diagonal)._replace(model=model, length=jnp.ones_like(memory.length))
+        )
+
     def last_pair(self, model: Curvature) -> tuple[Array, Array]:
         return model.row(0)[:2]
 

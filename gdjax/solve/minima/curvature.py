@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gdjax.compile.options import jit
 from gdjax.engine.blueprint import GRADIENT_PASSES
 from gdjax.engine.job import Job
 from gdjax.pytree import Column, PyTree, tree_bytes, tree_sub
@@ -19,9 +20,10 @@ from gdjax.rules.search.flat import flatten, ratio, unflatten
 from gdjax.rules.selection import filled
 from gdjax.run.measure import tested_loss
 from gdjax.run.problem import Problem
+from gdjax.run.second_order import linearized, scattered
 from gdjax.run.tracing import equations
 from gdjax.solve.implicit import as_descent
-from gdjax.solve.minima.units import PROBES, Product, descended, scattered, takes_rates, units
+from gdjax.solve.minima.units import PROBES, Product, descended, takes_rates, units
 from gdjax.solve.recipe import at_rows
 
 DENSE_SIZE = 256  # parameters, up to which the whole Hessian is formed
@@ -53,11 +55,12 @@ def examine(job: Job, rows: np.ndarray, x: PyTree, riders: list[Any]) -> Verdict
     leaves, treedef = jax.tree.flatten(problem)
     shared = jax.device_put([None if isinstance(leaf, Column) else leaf for leaf in leaves])
     size = _batch_size(problem, columns, x, len(rows))
+    judge = jit(functools.partial(_judge_all, treedef))  # made for this call, so that no cache keeps its loss
 
     def batch(first: int) -> Verdict:
         at = np.minimum(np.arange(first, first + size), len(rows) - 1)
         own = at_rows(job, columns, rows[at])
-        return jax.device_get(_judge_all(treedef, shared, own, *jax.tree.map(lambda a: a[at], (x, riders))))
+        return jax.device_get(judge(shared, own, *jax.tree.map(lambda a: a[at], (x, riders))))
 
     with jax.default_matmul_precision("highest"):
         batches = list(map(batch, range(0, len(rows), size)))
@@ -73,7 +76,6 @@ def _batch_size(problem: Problem, columns: list[Column], x: PyTree, points: int)
     return next(size for size in BATCH_SIZES if size == 1 or (size * each <= BATCH_BYTES and size <= 32 * points))
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _judge_all(treedef: Any, shared: list[Any], own: list[Array], x: PyTree, riders: list[Array]) -> Verdict:
     def one(own: list[Array], x: PyTree, riders: list[Array]) -> Verdict:
         mine = iter(own)
@@ -139,7 +141,7 @@ def _linearized(
     Under a constraint or penalty they are those of the forward-backward envelope, which is smooth, and has the same
     minima and saddles: (I - lr H) times the proximal gradient, and times its derivative.
     """
-    slope, product = jax.linearize(lambda vector: unit * gradient(vector * unit), vector)
+    slope, product = linearized(lambda vector: unit * gradient(vector * unit), vector)
     if isinstance(rule, GradientDescent):
         return slope, product
     peak = lax.fori_loop(0, 8, lambda _, v: product(_unit(v)), scattered(0, vector))
@@ -159,7 +161,7 @@ def _linearized(
     def weighed(vector: Array) -> Array:
         return vector - lr * product(vector)
 
-    residual, derivative = jax.linearize(speed, vector)
+    residual, derivative = linearized(speed, vector)
     return weighed(residual), lambda vector: weighed(derivative(vector))
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gdjax.compile.options import jit
 from gdjax.engine.job import Job
 from gdjax.pytree import PyTree, as_number
 from gdjax.run.status import Status
@@ -139,7 +140,7 @@ def _described(params: PyTree, invariant: Invariant) -> np.ndarray:
     def of_one(own: dict[int, Any]) -> PyTree:
         return invariant(jax.tree.unflatten(treedef, [own.get(place, leaf) for place, leaf in enumerate(leaves)]))
 
-    values = jax.tree.leaves(jax.lax.map(of_one, arrays, batch_size=INVARIANT_ROWS))
+    values = jax.tree.leaves(jit(lambda arrays: jax.lax.map(of_one, arrays, batch_size=INVARIANT_ROWS))(arrays))
     if not sum(value.size for value in values):
         raise ValueError("invariant must return at least one number.")
     return _as_rows(values, count)

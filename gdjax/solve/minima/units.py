@@ -14,6 +14,7 @@ from gdjax.rules import GradientDescent, Rule, Tick
 from gdjax.rules.elementwise import ElementwiseRule
 from gdjax.rules.search.flat import ratio
 from gdjax.rules.term import Term
+from gdjax.run.second_order import hessian_product, scattered
 
 SWEEPS = 8  # each halves the logarithm of the imbalance
 PROBES = 4  # vectors that stand for the columns of a large Hessian
@@ -31,7 +32,7 @@ def units(gradient: Product, vector: Array, eps: float, dense: bool) -> tuple[Ar
     points = jnp.stack([vector, vector * (1 + nudge * (1 + scattered(1, vector) / 2))])
 
     def sizes(probes: Array) -> Array:
-        here, beside = jax.vmap(lambda x: jax.vmap(lambda v: jax.jvp(gradient, (x,), (v,))[1])(probes))(points)
+        here, beside = jax.vmap(lambda x: jax.vmap(lambda v: hessian_product(gradient, x, v))(probes))(points)
         return jnp.fmax(abs(here), jnp.nan_to_num(abs(beside - here), posinf=0) * (NEARBY / nudge))
 
     matrix = sizes(jnp.eye(vector.size, dtype=vector.dtype)) if dense else None
@@ -49,12 +50,6 @@ def units(gradient: Product, vector: Array, eps: float, dense: bool) -> tuple[Ar
     unit, live = lax.fori_loop(0, SWEEPS, sweep, (jnp.ones_like(vector), jnp.zeros(vector.shape, bool)))
     linear = jnp.sqrt(ratio(abs(vector), abs(gradient(vector))))  # a slope against a wall has no curvature
     return jnp.where(live, unit, jnp.where((linear > 0) & jnp.isfinite(linear), linear, 1)), live
-
-
-def scattered(index: Any, like: Array) -> Array:
-    """A fixed vector with no pattern that a problem's symmetry could share."""
-    places = jnp.arange(1, like.size + 1, dtype=like.dtype)
-    return jnp.sin(places * (places % 97 + jnp.asarray(index).astype(like.dtype) + 2**0.5))
 
 
 class _Rates(ElementwiseRule):

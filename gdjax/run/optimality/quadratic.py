@@ -1,0 +1,189 @@
+"""A quadratic model of the loss, built from one Hessian product at a time.
+
+Neither method factorizes a matrix, so both vectorize across runs and give the same answer in any units.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from gdjax.pytree import Record, tree_where
+from gdjax.rules.search.flat import dot, peak, ratio, root
+from gdjax.run.second_order import scattered
+
+DENSE_SIZE = 64  # parameters, up to which every direction is measured
+SWEEPS = 8  # of equilibration; each halves the logarithm of the imbalance between parameters
+FLAT = 16  # machine epsilons of the diagonal's size, within which a curvature may be rounding
+
+
+class Quadratic(NamedTuple):
+    """Directions that the Hessian does not couple, one a row, with the curvature along each."""
+
+    directions: Array
+    curvatures: Array
+    diagonal: Array  # the size of the Hessian's diagonal
+
+
+class Goal(NamedTuple):
+    """What a model is built for."""
+
+    slope: Array
+    point: Array
+    value: Array
+    eps: float
+    effort: Array  # the products that an iteration may spend
+
+
+class GramSchmidt(Record):
+    """Makes each coordinate conjugate to those before it, and measures its curvature afresh.
+
+    Forming the Hessian would square a least-squares problem's condition number, and this does not.
+    """
+
+    count: Array
+    directions: Array
+    images: Array  # the Hessian times each direction, over its pivot
+    pivots: Array
+    curvatures: Array
+    diagonal: Array
+
+    @classmethod
+    def empty(cls, like: Array) -> GramSchmidt:
+        matrix, vector = jnp.zeros((like.size, like.size), like.dtype), jnp.zeros_like(like)
+        return cls(jnp.zeros((), jnp.int32), matrix, matrix, vector, vector, vector)
+
+    @property
+    def done(self) -> Array:
+        return self.count >= self.pivots.size
+
+    @property
+    def quadratic(self) -> Quadratic:
+        return Quadratic(self.directions, self.curvatures, self.diagonal)
+
+    def tangent(self) -> Array:
+        return self._next.astype(self.pivots.dtype) - jnp.sum(self._couplings[:, None] * self.directions, 0)
+
+    def updated(self, product: Array, goal: Goal) -> GramSchmidt:
+        direction, row = self.tangent(), self._next
+        # The new product shows what coupling rounding has left, which would hide a much smaller curvature.
+        left = jnp.sum(self.directions * product[None], 1)
+        direction -= jnp.sum(ratio(left, self.pivots)[:, None] * self.directions, 0)
+        product -= jnp.sum(left[:, None] * self.images, 0)
+        curvature = dot(direction, product)
+        own = abs(curvature) + dot(self._couplings * self.pivots, self._couplings)
+        magnitude = dot(direction * jnp.where(row, own, self.diagonal), direction)
+        # A pivot that is not clearly positive only has to keep the later directions finite and independent.
+        pivot = jnp.where(curvature > 0, curvature, jnp.maximum(-curvature, FLAT * goal.eps * magnitude))
+        pivot = jnp.maximum(pivot, (FLAT * goal.eps) ** 2 * magnitude)
+        pivot = jnp.where(pivot > 0, pivot, peak(product))  # as for x * y at 0
+        return GramSchmidt(
+            count=self.count + 1,
+            directions=jnp.where(row[:, None], direction[None], self.directions),
+            images=jnp.where(row[:, None], ratio(product, pivot)[None], self.images),
+            pivots=jnp.where(row, pivot, self.pivots),
+            curvatures=jnp.where(row, curvature, self.curvatures),
+            diagonal=jnp.where(row, jnp.where(magnitude > 0, own, pivot), self.diagonal),
+        )
+
+    @property
+    def _next(self) -> Array:
+        return jnp.arange(self.pivots.size, dtype=jnp.int32) == self.count
+
+    @property
+    def _couplings(self) -> Array:
+        return jnp.sum(jnp.where(self._next[None], self.images, 0), 1)
+
+
+class ConjugateGradients(Record):
+    """For many parameters: scales the Hessian's rows to size 1 (Ruiz 2001), and then solves two systems.
+
+    The gradient's gives the Newton step. A scattered vector's cannot converge while any direction curves down.
+    """
+
+    count: Array
+    solved: Array  # systems
+    units: Array
+    live: Array  # the rows that are not zero
+    residual: Array
+    direction: Array
+    # The Newton step's parts along curved and along flat directions, and a direction that ended the iteration.
+    found: Array
+    curvatures: Array
+
+    @classmethod
+    def empty(cls, like: Array) -> ConjugateGradients:
+        count, vector = jnp.zeros((), jnp.int32), jnp.zeros_like(like)
+        found = jnp.zeros((3, like.size), like.dtype)
+        return cls(count, count, vector, vector > 0, vector, vector, found, found[:, 0])
+
+    @property
+    def done(self) -> Array:
+        return self.solved >= 2
+
+    @property
+    def quadratic(self) -> Quadratic:
+        diagonal = jnp.where(self.live, ratio(1, self.units) ** 2, 0)
+        return Quadratic(self.units[None] * self.found, self.curvatures, diagonal)
+
+    def tangent(self) -> Array:
+        return self._units * jnp.where(self._scaling, jnp.sign(scattered(self.count, self.units)), self.direction)
+
+    def updated(self, product: Array, goal: Goal) -> ConjugateGradients:
+        image = self._units * product
+        return tree_where(self._scaling, self._rescaled(abs(image), goal), self._iterated(image, goal))
+
+    def _rescaled(self, rows: Array, goal: Goal) -> ConjugateGradients:
+        live = self.live | (rows != 0)
+        # A row can cancel by chance, so the last sweeps trust a large size more than a small one.
+        rows = jnp.where(self.count >= SWEEPS - 2, jnp.maximum(rows, 0.5), jnp.where(rows == 0, 1, rows))
+        units = self._units / jnp.sqrt(rows)
+        slope = jnp.where(live, units * goal.slope, 0)
+        first = ratio(slope, peak(slope))
+        return self.replace(count=self.count + 1, units=units, live=live, residual=first, direction=first)
+
+    def _iterated(self, image: Array, goal: Goal) -> ConjugateGradients:
+        direction, square = self.direction, dot(self.residual, self.residual)
+        curvature, length = dot(direction, image), dot(direction, direction)
+        curved, first = curvature > FLAT * goal.eps * length, self.solved == 0
+        usable = curved | (first & (curvature > (FLAT * goal.eps) ** 2 * length))
+        step = jnp.where(usable, ratio(square, curvature), 0)
+        residual = self.residual - step * image
+        left = dot(residual, residual)
+
+        # What is left can gain little even along the flattest direction that counts as curved.
+        ulps = jnp.where(self.live, goal.eps * goal.point / self.units, 0)
+        rounding = goal.eps * abs(goal.value) + dot(ulps, ulps)
+        unit = peak(jnp.where(self.live, self.units * goal.slope, 0))
+        converged = jnp.where(first, left * unit <= FLAT * goal.eps * ratio(rounding, unit), left <= 1 / 16)
+        spent = self.count - SWEEPS >= jnp.where(first, goal.effort, goal.effort // 2)
+        ends = converged | spent | ~usable
+        fresh = jnp.where(self.live, jnp.sign(scattered(SWEEPS, image)), 0)
+        blocked = ~usable & (length != 0)
+        last = jnp.where(blocked, ratio(1, root(length)), 0)
+        weights = jnp.stack([jnp.where(first & curved, step, 0), jnp.where(curved, 0, step), last])
+        return self.replace(
+            count=jnp.where(ends, SWEEPS, self.count + 1),
+            solved=jnp.where(blocked, 2, self.solved + ends.astype(jnp.int32)),
+            residual=jnp.where(ends, fresh, residual),
+            direction=jnp.where(ends, fresh, residual + ratio(left, square) * direction),
+            found=self.found + weights[:, None] * direction[None],
+            curvatures=self.curvatures + weights * curvature * weights,
+        )
+
+    @property
+    def _scaling(self) -> Array:
+        return self.count < SWEEPS
+
+    @property
+    def _units(self) -> Array:
+        return jnp.where(self.count == 0, 1, self.units)
+
+
+Model = GramSchmidt | ConjugateGradients
+
+
+def empty_model(like: Array) -> Model:
+    return (GramSchmidt if like.size <= DENSE_SIZE else ConjugateGradients).empty(like)

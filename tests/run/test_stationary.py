@@ -125,7 +125,9 @@ def test_unscaled_tables_converge_in_float64_and_claim_no_more_than_they_reach(d
     best = np.linalg.lstsq(x, y)[0]
     result = gd.minimize(squares, np.zeros(len(best), dtype), data=(x, y))
     found, least = (np.mean((x @ np.asarray(w, np.float64) - y) ** 2) for w in (result.params, best))
-    assert result.status == Status.STALLED or (result.status == Status.CONVERGED and found < least * (1 + 1e-6))
+    rounding = np.mean((abs(x) @ np.spacing(abs(best).astype(dtype))) ** 2)  # what an ulp of each parameter can cost
+    assert result.status in (Status.STALLED, Status.CONVERGED)
+    assert result.status == Status.STALLED or found < least * (1 + 1e-6) + 4 * rounding
     if dtype == np.float64:
         assert result.status == Status.CONVERGED
         np.testing.assert_allclose(result.params, best, rtol=1e-6)

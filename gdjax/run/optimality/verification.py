@@ -25,7 +25,9 @@ from gdjax.run.step import Run, is_stuck, solution
 
 ULPS = 32  # by which the gradient's rounding may leave a run short of the minimum
 LOSS_DIGITS = 0.625  # the share of its digits that the loss must have in any other case
-HEIGHT_SHARE = 128  # machine epsilons of the height; a larger gain counts even if a constant in the loss hides it
+# Machine epsilons of the height. A larger gain counts even if a constant in the loss hides it, so a run that can still
+# move gets half of its parameters' digits right.
+HEIGHT_SHARE, STUCK_HEIGHT_SHARE = 1 / 8, 128
 
 
 class Verification(NamedTuple):
@@ -104,7 +106,8 @@ def _is_minimum(candidate: Candidate, state: Verification, prediction: Predictio
     gain, height, value = prediction.gain, prediction.height, expansion.value
     rounding, resolution = probes.rounding(candidate, expansion), probes.resolution(candidate, expansion)
     # With every parameter near 0 there is no height, and a stuck run's slope is then the gradient's own rounding.
-    small = gain <= jnp.maximum(HEIGHT_SHARE * eps * height, jnp.where(stuck, (4 * eps) ** 2 * abs(value), 0))
+    last_resort = jnp.maximum(STUCK_HEIGHT_SHARE * eps * height, (4 * eps) ** 2 * abs(value))
+    small = gain <= jnp.where(stuck, last_resort, HEIGHT_SHARE * eps * height)
     # Rounding across a narrow valley can dwarf the gain along it, so it excuses only a short step or an exact fit.
     excused = (prediction.step_height <= (ULPS * eps) ** 2 * height) | (abs(value) <= rounding)
     spent = (gain <= rounding) & small & (excused | (gain <= eps**LOSS_DIGITS * abs(value)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -155,7 +156,10 @@ class RowFunction:
         roles = cut.roles() if gradient else None
         if roles and Role.LINEAR in roles:
             parts[part_name(name, "weights")] = cut.weights()
-        return Split(name, combines, bool(cut.joined), roles), parts  # type: ignore[arg-type]
+        curved = [node for node, role in zip(cut.statistics, roles or ()) if role is Role.CURVED]
+        entries = sum(cut.graph.nodes[node].aval.size for node in curved)
+        pullbacks = math.inf if roles is None else entries + (Role.LINEAR in roles)
+        return Split(name, combines, bool(cut.joined), roles, pullbacks), parts  # type: ignore[arg-type]
 
 
 class _Cut:

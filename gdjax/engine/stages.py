@@ -73,7 +73,7 @@ def can_share_passes(problem: Problem) -> bool:
         return False
     losses = filter(None, (problem.loss, problem.reported_loss))
     splits = [loss.split_of(Inputs([], None), problem.data, form.pass_chunk, gradient=True) for loss in losses]
-    if any(split and split.pullbacks > 1 for split in splits):  # it takes more than one pass
+    if any(each and each.split.pullbacks > 1 for each in splits):  # it takes more than one pass
         return False
     checks_by_pass = problem.replace(data=Streamed.like(problem.data)).reviews_by_pass
     measures_data = bool(problem.metrics) and problem.val_data is None

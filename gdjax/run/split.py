@@ -33,6 +33,7 @@ class Split(NamedTuple):
     combines: tuple[tuple[str, ...], ...]  # for each pass over the rows, how each of its statistics is combined
     joins: bool  # whether some of aux has an entry a row
     roles: tuple[Role, ...] | None  # of the statistics, if one pass can give the gradient
+    pullbacks: float  # that each chunk then takes; otherwise infinite
 
     @property
     def adds_up(self) -> bool:
@@ -80,18 +81,10 @@ class SplitLoss:
         return self._traced("outer")(x, self.riders, self.args, self.key, statistics, joined)
 
     def value_and_grad(self, x: PyTree, data: PyTree, chunk: int) -> tuple[Array, PyTree]:
-        if self.pullbacks > 1:  # two passes cost less
+        if self.split.pullbacks > 1:  # two passes cost less
             return jax.value_and_grad(lambda x: self.value(x, data, chunk)[0])(x)
         sums, _ = over_chunks(lambda rows, first: (self.sums(x, rows, first, gradient=True), None), data, chunk)
         return self.gradient_from(x, sums)
-
-    @property
-    def pullbacks(self) -> float:
-        """That each chunk takes if one pass gives the gradient."""
-        if self.split.roles is None:
-            return float("inf")
-        sizes = [aval.size for aval, role in zip(self._statistics, self.split.roles) if role is Role.CURVED]
-        return (Role.LINEAR in self.split.roles) + sum(sizes)
 
     def sums(self, x: PyTree, rows: PyTree, first: Any, gradient: bool) -> Sums:
         """What the chunk that starts at row `first` adds."""

@@ -10,7 +10,6 @@ import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -52,11 +51,6 @@ class Code:
     @property
     def primitives(self) -> frozenset[str]:
         return primitives(self.jaxpr) | self._derivative_primitives
-
-    @property
-    def self_contained(self) -> bool:
-        """Whether its jaxpr refers to no function or array of the user's, so that a cache may keep it."""
-        return not any(map(_refers_to_user, equations(self.jaxpr)))
 
     def flags(self, arguments: Iterable[Any]) -> list[bool]:
         """For each input of the jaxpr, whether it is one of these."""
@@ -141,12 +135,6 @@ def _hides_arrays(eqn: Any) -> bool:
     """Whether it calls a jitted function that captured arrays. Left there, they would be compiled into the program."""
     inner = eqn.params["jaxpr"] if eqn.primitive.name == "jit" else None
     return inner is not None and (bool(inner.consts) or any(map(_hides_arrays, inner.eqns)))
-
-
-def _refers_to_user(eqn: Any) -> bool:
-    if eqn.primitive.name in CUSTOM_RULES:  # such as JAX's own for relu
-        return not Path(eqn.params["call_jaxpr"].jaxpr.debug_info.func_filename or "").is_relative_to(jax.__path__[0])
-    return "callback" in eqn.params or _hides_arrays(eqn)
 
 
 def _too_wide(const: Any) -> bool:

@@ -11,7 +11,6 @@ import pytest
 
 import gdjax as gd
 from gdjax.compile import executables
-from gdjax.run.tracing import trace
 from tests.common import finished, python, quadratic
 
 RULE = gd.GradientDescent(0.1)
@@ -169,8 +168,3 @@ def test_a_loss_in_chunks_is_traced_from_this_calls_derivative():
     step(lambda: earlier[0], 2)
     earlier[0] = 7.0
     np.testing.assert_allclose(step(lambda: 2.0, 200).params, 0.8, rtol=1e-6)
-
-
-def test_the_custom_derivatives_of_jax_itself_may_be_kept():
-    assert trace(lambda x: jax.nn.relu(x) + jax.nn.softplus(x), 1.0).code.self_contained
-    assert not trace(scaled_backward(lambda: 1.0), 1.0).code.self_contained

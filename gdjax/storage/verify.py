@@ -152,7 +152,9 @@ def _differences_at_start(fleet: Fleet, rows: np.ndarray, run: Any) -> Iterator[
 
     tolerance = float(np.finfo(problem.form.dtype).eps) ** 0.5
     first, scale = run.first_loss[chosen], np.fmin(abs(run.loss[chosen]), np.median(abs(run.first_loss)))
-    if not _close(np.ravel(again.state.tree.first_loss), first, tolerance * (abs(first) + scale)).all():
+    found = np.ravel(again.state.tree.first_loss)
+    unset = (found == 0) | (first == 0)  # a run that starts at 0 may take a later loss as its first
+    if not (_close(found, first, tolerance * (abs(first) + scale)) | unset).all():
         yield "start function" if fleet.job.origin.draw else "loss"
     reached = np.ravel(again.state.tree.steps) >= marks[-1]  # a new stopping test may end a run sooner
     for name, part in compared.items():

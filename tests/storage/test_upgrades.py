@@ -95,6 +95,14 @@ def test_other_functions_are_tried_too(call, change, part, upgrade, tmp_path):
     np.testing.assert_array_equal(gd.sweep(**call | {"loss": rewritten}).params, first.params)
 
 
+def test_a_loss_that_starts_at_zero_resumes(upgrade, tmp_path):
+    gd.minimize(lambda x: x * x - 2 * x, 0.0, gd.GradientDescent(0.25), steps=2, checkpoint=tmp_path)
+    upgrade()
+    assert (
+        gd.minimize(lambda x: x * (x - 2), 0.0, gd.GradientDescent(0.25), steps=3, checkpoint=tmp_path).params == 0.875
+    )
+
+
 def test_a_loss_that_differs_only_on_all_the_rows_is_noticed(tmp_path):
     def solve(scale):
         def loss(w, batch):

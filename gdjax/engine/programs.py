@@ -118,7 +118,7 @@ class Programs:
         shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[skipped:], a.dtype), traced.out_info)
         self.kept.shapes[stage] = shapes
         light = stage == BEGIN or (stage.totals is not None and problem.val_data is None)
-        light |= stage.verifies and stage.block is None and plan.tiles == 1
+        light |= stage.verifies and stage.block is None and plan.width == 1
         options = compiler_options(plan, hot=not light)
         if stage in self._kernels and not _may_measure(problem):
             options |= wrapper_options()

@@ -168,7 +168,10 @@ class Errand(NamedTuple):
         fleet = self.fleet
         if fleet.stages.verify is None or self.halted():
             return []
-        slabs = fleet.slabs(np.flatnonzero((fleet.status < RUNNING) & fleet.live & self.mine))
+        rows = np.flatnonzero((fleet.status < RUNNING) & fleet.live & self.mine)
+        if self.behind.any():  # more may pause, and a part-filled tile costs as much as a full one
+            rows = rows[: len(rows) - len(rows) % fleet.plan.width]
+        slabs = fleet.slabs(rows)
         if slabs:
             fleet.compile_verification()
         return [Voyage(fleet, slab, 0, verifying=True) for slab in slabs]

@@ -127,7 +127,9 @@ def _conclude(tile: Tile) -> PyTree:
 def _verify(tile: Tile) -> PyTree:
     """The runs and the state of their test, after at most `count` more evaluations."""
     loop, evaluations = tile.loop, tile.controls.count
-    return loop.fuse(lambda pair: verify(loop.problem, *pair, evaluations, loop.lift))((tile.run, tile.verification))
+    return loop.fuse(lambda pair: verify(loop.problem, pair[0], pair[1], evaluations, loop.lift))(
+        (tile.run, tile.verification)
+    )
 
 
 def _review(tile: Tile) -> PyTree:

@@ -217,5 +217,5 @@ def _any_running(run: Run) -> Array:
     return jnp.any(status == RUNNING)
 
 
-def _goes_on(carry: Carry, end: Array) -> Array:
+def _goes_on(carry: Carry, end: Any) -> Array:
     return (carry[1] < end) & _any_running(carry[0])

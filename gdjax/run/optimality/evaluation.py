@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 
 from gdjax.pytree import PyTree
 from gdjax.run.measure import tested_loss
+from gdjax.run.objective import Inputs
 from gdjax.run.optimality.expansion import Candidate
 from gdjax.run.problem import Problem
 from gdjax.run.second_order import directional_derivative
@@ -58,7 +59,7 @@ class Request(NamedTuple):
 
         return directional_derivative(finish, (self.point, _inexact(sums)), (self.tangent, changes))
 
-    def _arguments(self, point: Array) -> tuple[Any, ...]:
+    def _arguments(self, point: Array) -> tuple[PyTree, Inputs, PyTree, int | None]:
         problem = self.problem
         return self.candidate.space.point(point), problem.inputs(self.riders), problem.data, problem.form.pass_chunk
 

@@ -13,6 +13,7 @@ from gdjax.run.optimality.quadratic import Goal, Model, empty_model
 from gdjax.run.optimality.space import Space
 
 DIGITS = 0.7  # the share of its digits to which a parameter counts as exact
+LEAST_EFFORT = 512  # products, for a run that has taken few steps since it began near its answer
 
 
 class Candidate(NamedTuple):
@@ -71,7 +72,7 @@ class Expansion(Record):
         scales = jnp.maximum(candidate.sizes, jnp.minimum(ratio(height, abs(slope), 1), 1))
         here = self.replace(point=point, value=value, grad=grad, slope=slope, scales=jnp.where(scales > 0, scales, 1))
 
-        effort = jnp.minimum(candidate.steps, min(8 * point.size, 2**30)) + 32
+        effort = 2 * jnp.minimum(candidate.steps, min(4 * point.size, 2**29)) + min(2 * point.size, LEAST_EFFORT)
         goal = Goal(self.scales * self.slope, ratio(self.point, self.scales), self.value, space.eps, effort)
         model = self.model.updated(self.scales * space.curvature(self.point, self.grad, direction, product), goal)
         return tree_where((self.count == 0) | better, here, self).replace(

@@ -33,6 +33,7 @@ class Prediction(NamedTuple):
     gain: Array  # by which a Newton step would lower the loss
     height: Array  # by which the loss would rise if each parameter in turn went to 0; unlike the loss, it has no offset
     step_height: Array  # the same for the Newton step
+    complete: Array
     concave: Array  # some direction curves down by far more than the slope can explain
     shaped: Array  # some parameter has a curvature, or is held by a constraint
     inverse_diagonal: Array
@@ -41,7 +42,7 @@ class Prediction(NamedTuple):
 
 def predict(candidate: Candidate, expansion: Expansion) -> Prediction:
     space, point, scales, sizes = candidate.space, expansion.point, expansion.scales, candidate.sizes
-    directions, curvatures, diagonal = expansion.model.quadratic
+    directions, curvatures, diagonal, complete = expansion.model.quadratic
     slopes = jnp.sum(directions * (scales * expansion.slope)[None], 1)
     rounding = FLAT * space.eps * jnp.sum(directions * diagonal[None] * directions, 1)
     height = dot(point / scales * diagonal, point / scales) / 2
@@ -87,6 +88,7 @@ def predict(candidate: Candidate, expansion: Expansion) -> Prediction:
         gain=jnp.where(unbounded, jnp.inf, gain),
         height=height,
         step_height=dot(newton / scales * diagonal, newton / scales) / 2,
+        complete=complete,
         concave=falls.any(),
         shaped=~flat.all(),
         inverse_diagonal=ratio(scales, diagonal) * scales,

@@ -55,14 +55,11 @@ class Probes(Record):
         lines, point = prediction.lines, self.request(candidate, expansion, prediction)
         drop = expansion.value - (value + candidate.space.penalty(point))
         sampling, forward = self.place < 2 * NEWTON, self.place % 2 == 0
+        smooth = expansion.value - candidate.space.penalty(expansion.point)
+        error = abs(value - smooth - dot(expansion.grad, point - expansion.point))
         # The lesser of a pair, so that a jump or a wall on one side is not taken for rounding.
-        error = abs(
-            value
-            - (expansion.value - candidate.space.penalty(expansion.point))
-            - dot(expansion.grad, point - expansion.point)
-        )
-        error = jnp.nan_to_num(jnp.fmin(error, self.forward_noise), posinf=0), error
-        noise = jnp.where(sampling & ~forward, jnp.maximum(self.noise, error[0]), self.noise)
+        lesser = jnp.nan_to_num(jnp.fmin(error, self.forward_noise), posinf=0)
+        noise = jnp.where(sampling & ~forward, jnp.maximum(self.noise, lesser), self.noise)
 
         length, resolution = self._length(candidate, expansion, prediction), self.resolution(candidate, expansion)
         lower, rose = ~sampling & (drop > self.drop), ~(drop >= self.drop - resolution)
@@ -80,7 +77,7 @@ class Probes(Record):
             place=jnp.where(stays, self.place, jnp.min(jnp.where(upcoming, places, len(places)))),
             length=jnp.where(stays, following, 0),
             noise=noise,
-            forward_noise=error[1],
+            forward_noise=error,
             lowest=jnp.where(lower, point, self.lowest),
             drop=jnp.where(lower, drop, self.drop),
             rose=self.rose | (~sampling & rose),

@@ -17,6 +17,7 @@ from gdjax.run.second_order import scattered
 DENSE_SIZE = 64  # parameters, up to which every direction is measured
 SWEEPS = 8  # of equilibration; each halves the logarithm of the imbalance between parameters
 FLAT = 16  # machine epsilons of the diagonal's size, within which a curvature may be rounding
+FLATTEST = 1e-10  # curvature that conjugate gradients wait for, since resolving less takes them too long
 
 
 class Quadratic(NamedTuple):
@@ -25,6 +26,7 @@ class Quadratic(NamedTuple):
     directions: Array
     curvatures: Array
     diagonal: Array  # the size of the Hessian's diagonal
+    complete: Array  # no gain along a curved direction is left out
 
 
 class Goal(NamedTuple):
@@ -61,7 +63,7 @@ class GramSchmidt(Record):
 
     @property
     def quadratic(self) -> Quadratic:
-        return Quadratic(self.directions, self.curvatures, self.diagonal)
+        return Quadratic(self.directions, self.curvatures, self.diagonal, self.done)
 
     def tangent(self) -> Array:
         return self._next.astype(self.pivots.dtype) - jnp.sum(self._couplings[:, None] * self.directions, 0)
@@ -105,6 +107,7 @@ class ConjugateGradients(Record):
 
     count: Array
     solved: Array  # systems
+    complete: Array  # the gradient's was not cut short
     units: Array
     live: Array  # the rows that are not zero
     residual: Array
@@ -117,7 +120,7 @@ class ConjugateGradients(Record):
     def empty(cls, like: Array) -> ConjugateGradients:
         count, vector = jnp.zeros((), jnp.int32), jnp.zeros_like(like)
         found = jnp.zeros((3, like.size), like.dtype)
-        return cls(count, count, vector, vector > 0, vector, vector, found, found[:, 0])
+        return cls(count, count, count > 0, vector, vector > 0, vector, vector, found, found[:, 0])
 
     @property
     def done(self) -> Array:
@@ -126,7 +129,7 @@ class ConjugateGradients(Record):
     @property
     def quadratic(self) -> Quadratic:
         diagonal = jnp.where(self.live, ratio(1, self.units) ** 2, 0)
-        return Quadratic(self.units[None] * self.found, self.curvatures, diagonal)
+        return Quadratic(self.units[None] * self.found, self.curvatures, diagonal, self.complete)
 
     def tangent(self) -> Array:
         return self._units * jnp.where(self._scaling, jnp.sign(scattered(self.count, self.units)), self.direction)
@@ -157,8 +160,10 @@ class ConjugateGradients(Record):
         ulps = jnp.where(self.live, goal.eps * goal.point / self.units, 0)
         rounding = goal.eps * abs(goal.value) + dot(ulps, ulps)
         unit = peak(jnp.where(self.live, self.units * goal.slope, 0))
-        converged = jnp.where(first, left * unit <= FLAT * goal.eps * ratio(rounding, unit), left <= 1 / 16)
-        spent = self.count - SWEEPS >= jnp.where(first, goal.effort, goal.effort // 2)
+        converged = jnp.where(
+            first, left * unit <= max(FLAT * goal.eps, FLATTEST) * ratio(rounding, unit), left <= 1 / 16
+        )
+        spent = self.count - SWEEPS >= jnp.where(first, goal.effort, goal.effort // 4)
         ends = converged | spent | ~usable
         fresh = jnp.where(self.live, jnp.sign(scattered(SWEEPS, image)), 0)
         blocked = ~usable & (length != 0)
@@ -167,6 +172,7 @@ class ConjugateGradients(Record):
         return self.replace(
             count=jnp.where(ends, SWEEPS, self.count + 1),
             solved=jnp.where(blocked, 2, self.solved + ends.astype(jnp.int32)),
+            complete=jnp.where(first, converged | ~usable, self.complete),
             residual=jnp.where(ends, fresh, residual),
             direction=jnp.where(ends, fresh, residual + ratio(left, square) * direction),
             found=self.found + weights[:, None] * direction[None],

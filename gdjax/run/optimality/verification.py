@@ -56,11 +56,14 @@ def verify(
             own = tree_where(wanted(run, state), advance(problem, run, state, *known), own)
             return own, wanted(run, state._replace(**{name: own}))
 
-        own, _, count = lax.while_loop(
-            lambda carry: jnp.any(*jax.tree.leaves(carry[1])) & (carry[2] < evaluations),
-            lambda carry: (*lift(one)(problem, run, state, carry[0], *known), carry[2] + 1),
-            (getattr(state, name), lift(wanted)(run, state), count),
-        )
+        def goes_on(carry: tuple) -> Array:
+            return jnp.any(*jax.tree.leaves(carry[1])) & (carry[2] < evaluations)
+
+        def next_evaluation(carry: tuple) -> tuple:
+            return *lift(one)(problem, run, state, carry[0], *known), carry[2] + 1
+
+        first: tuple = getattr(state, name), lift(wanted)(run, state), count
+        own, _, count = lax.while_loop(goes_on, next_evaluation, first)
         return state._replace(**{name: own}), count
 
     state, count = phase("expansion", _expanded, state, jnp.zeros((), jnp.int32))
@@ -114,7 +117,8 @@ def _is_minimum(candidate: Candidate, state: Verification, prediction: Predictio
     if not exact:
         spent |= (gain <= eps ** (2 * DIGITS) * height) & (abs(value - gain) <= rounding + gain / 16)
     level = ~prediction.shaped & ~probes.rose & (value != 0)  # as where a narrow well's tails have underflowed
-    return spent & (probes.drop <= resolution + 2 * gain) & ~prediction.concave & ~level & jnp.isfinite(value)
+    lower = (probes.drop > resolution + 2 * gain) | prediction.concave
+    return spent & prediction.complete & ~lower & ~level & jnp.isfinite(value)
 
 
 def _decided(problem: Problem, run: Run, state: Verification, prediction: Prediction) -> Run:

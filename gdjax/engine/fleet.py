@@ -129,7 +129,9 @@ class Fleet:
         if self.outcomes is not None:
             return self.outcomes.tree
         outcome = conclude(self.job.problem, self.state.tree)
-        return outcome._replace(status=judged_status(outcome, self.state.tree, self.state.tree.first_loss))
+        return outcome._replace(
+            status=judged_status(self.job.problem, outcome, self.state.tree, self.state.tree.first_loss)
+        )
 
     def _plan(self, runs: int, cohort: int, width: int | None, brief: bool = False) -> Plan:
         blueprint, sampler = self.blueprint, self.job.problem.form.sampler

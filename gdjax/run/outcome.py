@@ -61,9 +61,14 @@ def reported_names(problem: Problem) -> list[str]:
     return [name for name, _ in form.signs] + ["aux"] * form.has_aux + ["grad_norm"] * paid_for
 
 
-def judged_status(outcome: Outcome, run: Run, first_loss: Any) -> np.ndarray:
+def last_loss(problem: Problem, outcome: Outcome, run: Run) -> Any:
+    """Where the run ended, even if it reports an earlier point. A noisy run knows only the loss that it reports."""
+    return outcome.values["loss"] if run.best is None or problem.form.noisy else run.loss
+
+
+def judged_status(problem: Problem, outcome: Outcome, run: Run, first_loss: Any) -> np.ndarray:
     """The outcome's status on the host, with DIVERGED where it `looks_diverged`."""
-    status, loss, first_loss = map(np.asarray, (outcome.status, outcome.values["loss"], first_loss))
+    status, loss, first_loss = map(np.asarray, (outcome.status, last_loss(problem, outcome, run), first_loss))
     with np.errstate(all="ignore"):
         diverged = looks_diverged(status, loss, first_loss, *jax.device_get((run.x, run.grad)))
     return np.where(diverged, np.int32(Status.DIVERGED), status)

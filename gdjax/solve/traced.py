@@ -23,7 +23,7 @@ from gdjax.rules.wrapper import innermost_name
 from gdjax.run.divergence import looks_diverged
 from gdjax.run.history import finished_history
 from gdjax.run.loop import Loop
-from gdjax.run.outcome import Outcome, conclude
+from gdjax.run.outcome import Outcome, conclude, last_loss
 from gdjax.run.problem import Origin, Problem
 from gdjax.run.report import assemble
 from gdjax.run.result import Result
@@ -104,7 +104,7 @@ class _Solver:
 
 def _outcome(problem: Problem, first: Run, run: Run) -> Outcome:
     outcome = conclude(problem, run)
-    problem, first, run, loss = lax.stop_gradient((problem, first, run, outcome.values["loss"]))
+    problem, first, run, loss = lax.stop_gradient((problem, first, run, last_loss(problem, outcome, run)))
     diverged = functools.partial(looks_diverged, outcome.status, loss, x=run.x, grad=run.grad)
     suspect = diverged(run.first_loss)
     if not problem.knows_loss:  # the first batch's loss may have been unusually low

@@ -202,6 +202,11 @@ def test_divergence_has_no_units():
             assert result.status == status, scale
 
 
+def test_a_run_that_keeps_its_best_point_can_still_diverge():
+    result = gd.minimize(lambda x: x**2 / 2, 1.0, gd.GradientDescent(3), steps=10, keep="best")
+    assert (result.status, result.params) == (Status.DIVERGED, 1)
+
+
 def test_jitter_about_a_minimum_of_0_is_not_divergence():
     result = gd.minimize(lambda x: (x - 3) ** 2, 3.000001, optax.sign_sgd(1e-3), steps=101)
     assert result.loss > 1e-8 and result.status == Status.MAX_STEPS

@@ -24,7 +24,7 @@ from gdjax.run.status import PAUSED, RUNNING, Status
 from gdjax.run.step import Run, is_stuck, solution
 
 ULPS = 32  # by which the gradient's rounding may leave a run short of the minimum
-LOSS_DIGITS = 0.625  # the share of its digits that the loss must have in any other case
+LOSS_DIGITS = 0.625  # the share of its digits that the loss must have in any other case; float64 needs only seven
 # Machine epsilons of the height. A larger gain counts even if a constant in the loss hides it, so a run that can still
 # move gets half of its parameters' digits right.
 HEIGHT_SHARE, STUCK_HEIGHT_SHARE = 1 / 8, 128
@@ -113,7 +113,7 @@ def _is_minimum(candidate: Candidate, state: Verification, prediction: Predictio
     small = gain <= jnp.where(stuck, last_resort, HEIGHT_SHARE * eps * height)
     # Rounding across a narrow valley can dwarf the gain along it, so it excuses only a short step or an exact fit.
     excused = (prediction.step_height <= (ULPS * eps) ** 2 * height) | (abs(value) <= rounding)
-    spent = (gain <= rounding) & small & (excused | (gain <= eps**LOSS_DIGITS * abs(value)))
+    spent = (gain <= rounding) & small & (excused | (gain <= max(eps**LOSS_DIGITS, 1e-7) * abs(value)))
     if not exact:
         spent |= (gain <= eps ** (2 * DIGITS) * height) & (abs(value - gain) <= rounding + gain / 16)
     level = ~prediction.shaped & ~probes.rose & (value != 0)  # as where a narrow well's tails have underflowed

@@ -23,4 +23,4 @@ nav:
   - Sweeping: [sweeps.md, restarts.md, results.md, reproducibility.md, scaling.md]
   - Understanding: [analysis.md, measured.md, performance.md]
   - Extending: [writing-a-rule.md, optax.md, architecture.md]
-  - Reference: [api.md, limits.md]
+  - Reference: [api.md, formats.md, limits.md]

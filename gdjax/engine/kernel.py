@@ -44,11 +44,6 @@ def wrapper_options() -> dict[str, Any]:
     return _known({NEW_EMITTERS: False})
 
 
-def throwaway_options() -> dict[str, Any]:
-    """For a program that runs once, on a few numbers."""
-    return _known({LEVEL: 0, NEW_EMITTERS: False, LIBRARY_FUSIONS: ""})
-
-
 def fuse(loop: Callable[[PyTree], PyTree], plan: Plan, fused: Callable[[], None]) -> Callable[[PyTree], PyTree]:
     """`loop` as one kernel, if XLA can emit all of it that way. It then calls `fused`.
 

@@ -102,21 +102,19 @@ class Voyage:
 
     def doubts(self, outcome: Outcome) -> bool:
         """Whether a run seems to have diverged only beside its first batch's loss, which may be unusually low."""
-        assert self.run is not None
-        changed = judged_status(self.fleet.job.problem, outcome, self.run, self.run.first_loss) != np.asarray(
-            outcome.status
-        )
+        changed = self._judged(outcome) != np.asarray(outcome.status)
         return not self.fleet.job.problem.knows_loss and bool(self.slab.unpack(changed).any())
 
+    def _judged(self, outcome: Outcome, at_start: Outcome | None = None) -> np.ndarray:
+        assert self.run is not None
+        first_loss = self.run.first_loss if at_start is None else at_start.values["loss"]
+        return judged_status(self.fleet.job.problem, outcome, self.run, first_loss)
+
     def settle(self, outcome: Outcome, at_start: Outcome | None) -> None:
-        assert self.run is not None and self.fleet.outcomes is not None
-        status = judged_status(self.fleet.job.problem, outcome, self.run, self.run.first_loss)
+        assert self.fleet.outcomes is not None
+        status = self._judged(outcome)
         if at_start is not None:  # for the doubted alone: which runs share a slab depends on timing
-            status = np.where(
-                status == np.asarray(outcome.status),
-                status,
-                judged_status(self.fleet.job.problem, outcome, self.run, at_start.values["loss"]),
-            )
+            status = np.where(status == np.asarray(outcome.status), status, self._judged(outcome, at_start))
         self.fleet.outcomes.put(self.slab, outcome._replace(status=status))
         self._record_last_points()
         self.fleet.concluded[self.slab.rows] = True

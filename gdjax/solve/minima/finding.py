@@ -91,6 +91,8 @@ def _screened(
     spent = (verdict.gain <= rounding) & (verdict.step <= NEAR)
     at_zero = np.maximum(verdict.gain, abs(loss)) <= negligible  # where nothing may have a size to compare with
     short = ~(converged | (verdict.step <= tol) | spent | at_zero)
+    if job.problem.verifies:  # along a flat direction only the run's own test has looked at the loss
+        short |= ~converged & verdict.flat & ~verdict.saddle
     reasons = {SHORT: short & verdict.finite, SADDLE: verdict.saddle & ~short, SINGULAR: ~verdict.finite}
     kept = verdict.finite & ~short & ~verdict.saddle
     dropped = {reason: int(applies[group].sum()) for reason, applies in reasons.items()}

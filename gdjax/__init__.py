@@ -4,23 +4,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from gdjax import rules
+from gdjax.api.minimize import minimize
+from gdjax.api.sweep import sweep
 from gdjax.compile.options import COMPILER_OPTIONS
 from gdjax.data.batches import Batches
 from gdjax.data.source import SourceError
 from gdjax.data.stream import Stream
+from gdjax.prepare.axis import Axis
 from gdjax.pytree import fraction, nonnegative, number, positive, static
+from gdjax.results.minima.listing import Minima, Minimum
+from gdjax.results.runs import Runs, load
 from gdjax.rules import *  # noqa: F403
 from gdjax.run.metrics import Maximize, Minimize
 from gdjax.run.result import Result
 from gdjax.run.status import Status
 from gdjax.run.stopping import Criterion, GradNorm, LossBelow, Plateau, Reading, Stationary, StepSize, TimeLimit
-from gdjax.solve.axis import Axis
-from gdjax.solve.minima.listing import Minima, Minimum
-from gdjax.solve.minimize import minimize
-from gdjax.solve.pruning import SuccessiveHalving
-from gdjax.solve.runs import Runs, load
-from gdjax.solve.search import LogUniform, Uniform, log_range, random_axes, starts_in_box
-from gdjax.solve.sweep import sweep
+from gdjax.search.halving import SuccessiveHalving
+from gdjax.search.samplers import LogUniform, Uniform, log_range, random_axes, starts_in_box
 from gdjax.storage.checkpoint import Checkpoint
 
 if TYPE_CHECKING:

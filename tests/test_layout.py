@@ -6,11 +6,17 @@ import graphlib
 from tests.common import ROOT
 
 FLOORS = [
-    {"pytree", "core"},
+    {"pytree"},
+    {"core"},
     {"rules", "data"},
     {"run"},
-    {"compile", "engine", "storage"},
-    {"solve", "api"},
+    {"compile"},
+    {"split"},
+    {"engine", "storage"},
+    {"prepare"},
+    {"search"},
+    {"results"},
+    {"api"},
     {"plot", "analysis", "problems"},
 ]
 LEVEL = {name: level for level, names in enumerate(FLOORS) for name in names}

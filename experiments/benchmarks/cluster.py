@@ -34,8 +34,8 @@ import gdjax as gd
 from experiments.benchmarks.goals import table
 from experiments.benchmarks.instruments import describe, machine, timed, warm
 from experiments.benchmarks.models import normal, rosenbrock
+from gdjax.engine.hosts import Team
 from gdjax.engine.scheduler import EXCHANGE_SECONDS
-from gdjax.engine.team import Team
 
 WIDTH, FEW, MANY, STEPS = 128, 256, 65_536, 4000
 MODULE, PATIENCE = "experiments.benchmarks.cluster", 120  # seconds

@@ -13,12 +13,12 @@ from jax.extend.core import jaxprs_in_params
 
 from gdjax.analysis.surface import Options, Surface
 from gdjax.compile.options import COMPILER_OPTIONS
+from gdjax.core.tracing import equations, shape_of
 from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree, as_count
 from gdjax.rules import GradientDescent, Rule
+from gdjax.rules.line_search.flat import flatten, unflatten
 from gdjax.rules.optax_bridge import as_rule
-from gdjax.rules.search.flat import flatten, unflatten
-from gdjax.run.tracing import equations, shape_of
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

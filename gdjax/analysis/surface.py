@@ -12,22 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax.api.tracer import LossTracer
 from gdjax.compile.cache import cached
+from gdjax.compile.cpu.factorizations import in_small_batches
 from gdjax.compile.executables import Executables, Source
-from gdjax.compile.factorizations import in_small_batches
+from gdjax.compile.hardware import threads
 from gdjax.compile.options import COMPILER_OPTIONS, jit
+from gdjax.core.partition import Skeleton
+from gdjax.core.tracing import shape_of
 from gdjax.data.arrays import as_arrays, count_rows, first_nonfinite
 from gdjax.data.chunks import rows_of
 from gdjax.data.source import Source as DataSource
-from gdjax.engine.site import threads
+from gdjax.prepare.functions import Args, Dynamic, Signature
+from gdjax.prepare.tracer import LossTracer
 from gdjax.pytree import PyTree, Record, as_count, is_key, static
-from gdjax.rules.search.flat import flatten, unflatten
-from gdjax.rules.skeleton import Skeleton
+from gdjax.rules.line_search.flat import flatten, unflatten
 from gdjax.run.objective import Inputs, Loss
 from gdjax.run.second_order import hessian_product
-from gdjax.run.tracing import shape_of
-from gdjax.solve.functions import Args, Dynamic, Signature
 
 _flatten = jit(flatten)
 

@@ -11,15 +11,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from gdjax.core.primitives import spread
 from gdjax.data.batches import Batches
-from gdjax.engine.job import Job
-from gdjax.engine.primitives import spread
+from gdjax.prepare.axis import Axis
+from gdjax.prepare.call import Call, Execution, local_devices
+from gdjax.prepare.recipe import at_rows
 from gdjax.rules.schedule_end import earliest_end, rate_schedules
+from gdjax.run.job import Job
 from gdjax.run.result import Result
 from gdjax.run.status import Status
-from gdjax.solve.axis import Axis
-from gdjax.solve.call import Call, Execution, local_devices
-from gdjax.solve.recipe import at_rows
 
 IDLE_AT_ZERO, IDLE_AT_FLOOR = 0.1, 0.5  # shares of the budget that may follow a schedule's end unremarked
 CHECKED_RUNS = 1024  # whose schedules are read, in one group

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import jax
 
 from gdjax.compile.cache import forget
+from gdjax.core.walk import with_equations
 from gdjax.core.weak import Weak, weakened
 from gdjax.pytree import PyTree
-from gdjax.run.walk import with_equations
 
 MOST_LOADED = 600  # programs, of several megabytes each
 MAPPING_SHARE = 0.6  # of the system's limit, above which no more programs are kept

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from gdjax.compile.factorizations import in_small_batches
-from gdjax.run.tracing import is_tracing
+from gdjax.compile.cpu.factorizations import in_small_batches
+from gdjax.core.tracing import is_tracing
 
 LIBRARY_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
 # XLA's CPU backend hands large reductions to YNNPACK, which gets some wrong. This leaves it lone products and

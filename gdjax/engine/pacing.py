@@ -7,9 +7,9 @@ import time
 
 import numpy as np
 
-from gdjax.engine.job import Job
-from gdjax.engine.programs import Programs
+from gdjax.compile.programs import Programs
 from gdjax.run.history import is_costly
+from gdjax.run.job import Job
 
 CALL, ROUND = 0.25, 1.0  # seconds
 LONG_ROUND = 60.0  # seconds, for runs whose programs may be compiled again in each round

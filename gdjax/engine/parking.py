@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.engine.plan import Plan
+from gdjax.compile.plan import Plan
 from gdjax.pytree import PyTree
 
 

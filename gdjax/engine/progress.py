@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from gdjax.engine.fleet import Fleet
+from gdjax.engine.group import Fleet
 from gdjax.run.status import Status
 
 DELAY, INTERVAL = 0.5, 0.25  # seconds

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gdjax.engine.fleet import Fleet
+from gdjax.engine.group import Fleet
+from gdjax.engine.loaded import Errand, Voyage
 from gdjax.engine.pacing import turn_steps
 from gdjax.engine.parking import Slab
-from gdjax.engine.site import Task
-from gdjax.engine.voyage import Errand, Voyage
+from gdjax.engine.workers import Task
 
 Dispatch = Callable[[Sequence[Task]], None]
 

@@ -14,15 +14,15 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from gdjax.compile.cpu.blas import single_threaded_blas
 from gdjax.data.source import SourceError
 from gdjax.engine import resident, streamed
-from gdjax.engine.blas import single_threaded_blas
-from gdjax.engine.fleet import Fleet
+from gdjax.engine.group import Fleet
+from gdjax.engine.hosts import Team
+from gdjax.engine.loaded import Errand
 from gdjax.engine.memory import room_for
 from gdjax.engine.progress import Progress
-from gdjax.engine.site import Task
-from gdjax.engine.team import Team
-from gdjax.engine.voyage import Errand
+from gdjax.engine.workers import Task
 from gdjax.run.status import Status
 
 EXCHANGE_SECONDS = 10.0  # between processes, after which the live runs are dealt out afresh

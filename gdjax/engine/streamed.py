@@ -14,9 +14,9 @@ import numpy as np
 from gdjax.data.chunks import rows_of
 from gdjax.data.source import SourceError
 from gdjax.engine import pacing
+from gdjax.engine.accumulator import Tally
+from gdjax.engine.loaded import Errand, Voyage
 from gdjax.engine.resident import Dispatch
-from gdjax.engine.tally import Tally
-from gdjax.engine.voyage import Errand, Voyage
 from gdjax.pytree import PyTree
 
 T = TypeVar("T")

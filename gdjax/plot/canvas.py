@@ -9,8 +9,8 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 
+from gdjax.prepare.coordinates import plain
 from gdjax.run.result import format_value
-from gdjax.solve.coordinates import plain
 
 WIDE = 30  # the ratio of largest to smallest, above which a scale is logarithmic
 LEGEND_ENTRIES, TICKS = 12, 12

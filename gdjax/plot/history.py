@@ -9,10 +9,10 @@ from matplotlib.axes import Axes
 
 from gdjax.plot import canvas
 from gdjax.plot.pivot import Names, checked, line_axes, line_label, others, pivot, value_label
+from gdjax.results.runs import Runs
+from gdjax.results.table import require_recorded
 from gdjax.run.result import Result
 from gdjax.run.status import Status
-from gdjax.solve.runs import Runs
-from gdjax.solve.table import require_recorded
 
 MAX_LINES, MAX_CROSSES = 32, 200
 HEADROOM = 100  # times the highest first value, above which a run that blows up leaves the picture

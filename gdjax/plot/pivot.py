@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gdjax.plot.canvas import LEGEND_ENTRIES, literal
+from gdjax.prepare.coordinates import Coordinates
+from gdjax.results.runs import Runs
+from gdjax.results.wording import format_labels
 from gdjax.run.metrics import ranking_metric
 from gdjax.run.status import Status
-from gdjax.solve.coordinates import Coordinates
-from gdjax.solve.ranking import comparable_metric, costs_of, standings
-from gdjax.solve.runs import Runs
-from gdjax.solve.wording import format_labels
+from gdjax.search.ranking import comparable_metric, costs_of, standings
 
 Names: TypeAlias = str | Sequence[str] | None
 

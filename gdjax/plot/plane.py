@@ -13,21 +13,21 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 
 from gdjax.compile.options import jit
+from gdjax.core.partition import Skeleton
 from gdjax.engine.mesh import without_mesh
 from gdjax.plot import canvas
 from gdjax.plot.pivot import checked, line_label
+from gdjax.prepare.recipe import at_rows
 from gdjax.pytree import Column, PyTree
-from gdjax.rules.search.flat import unflatten
-from gdjax.rules.skeleton import Skeleton
+from gdjax.results.minima.listing import Minima
+from gdjax.results.runs import Runs
+from gdjax.results.table import require_recorded
+from gdjax.rules.line_search.flat import unflatten
 from gdjax.run.measure import measure
 from gdjax.run.result import Result
 from gdjax.run.status import Status
 from gdjax.run.step import begin
-from gdjax.solve.minima.listing import Minima
-from gdjax.solve.ranking import objective_axis
-from gdjax.solve.recipe import at_rows
-from gdjax.solve.runs import Runs
-from gdjax.solve.table import require_recorded
+from gdjax.search.ranking import objective_axis
 
 MAX_PATHS, MAX_POINTS = 200, 100_000
 GRID, LEVELS = 120, 18

@@ -11,8 +11,8 @@ from matplotlib.colors import LogNorm, Normalize
 
 from gdjax.plot import canvas
 from gdjax.plot.pivot import Names, Pivot, checked, line_axes, line_label, others, pivot, value_label
-from gdjax.solve.coordinates import ABSENT
-from gdjax.solve.runs import Runs
+from gdjax.prepare.coordinates import ABSENT
+from gdjax.results.runs import Runs
 
 MAX_LINES, MAX_CELLS = 64, 10_000_000
 NUMBERED_SIDE = 8  # cells, up to which each has room for its number

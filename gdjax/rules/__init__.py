@@ -5,19 +5,19 @@ from gdjax.rules.accelerated import FastGradient, OptimizedGradient
 from gdjax.rules.adaptive import Adagrad, Adam, AdamW, AMSGrad, Lion, NAdam, RMSProp
 from gdjax.rules.base import Rule, State, Tick, Traits
 from gdjax.rules.classic import GradientDescent, Momentum, Nesterov
-from gdjax.rules.composite import Constrained, Penalized
-from gdjax.rules.constraints import Ball, Box, Projection, Simplex
-from gdjax.rules.curves import Curve, ExponentialDecay, InverseSqrt, InverseTime, Silver, Warmup, WarmupCosine
 from gdjax.rules.elementwise import ElementwiseRule
+from gdjax.rules.grouping import Frozen, Grouped
+from gdjax.rules.line_search import *  # noqa: F403
 from gdjax.rules.muon import Muon
 from gdjax.rules.optax_bridge import from_optax, to_optax
-from gdjax.rules.partition import Frozen, Grouped
-from gdjax.rules.penalties import L1, L2, ElasticNet, GroupLasso, Proximal
 from gdjax.rules.plain import PlainRule
 from gdjax.rules.prodigy import Prodigy
+from gdjax.rules.prox.constraints import Ball, Box, Projection, Simplex
+from gdjax.rules.prox.penalties import L1, L2, ElasticNet, GroupLasso, Proximal
+from gdjax.rules.prox.wrappers import Constrained, Penalized
 from gdjax.rules.schedule import Schedule, rate
-from gdjax.rules.search import *  # noqa: F403
-from gdjax.rules.steadying import Averaged, Clipped
+from gdjax.rules.schedules import Curve, ExponentialDecay, InverseSqrt, InverseTime, Silver, Warmup, WarmupCosine
+from gdjax.rules.stabilizers import Averaged, Clipped
 from gdjax.rules.wrapper import Wrapper
 
 __all__ = [

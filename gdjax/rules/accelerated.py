@@ -10,9 +10,9 @@ from jax import Array
 
 from gdjax.pytree import PyTree, as_count, real_dtype, static, tree_add_scaled, tree_dot, tree_sub
 from gdjax.rules.base import Rule, Tick, Traits
+from gdjax.rules.prox.term import Term
 from gdjax.rules.schedule import Rate, rate
 from gdjax.rules.selection import as_flag
-from gdjax.rules.term import Term
 
 
 class Sequences(NamedTuple):

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gdjax.core.partition import Skeleton, Trains
 from gdjax.pytree import PyTree, Record, real_dtype, tree_where
 from gdjax.rules.placement import in_place, replicated
+from gdjax.rules.prox.term import Term
 from gdjax.rules.schedule import numbers_at
-from gdjax.rules.skeleton import Skeleton, Trains
-from gdjax.rules.term import Term
 
 ORDER = "The order is update(params, state, grad), and not optax's update(grad, state, params)."
 

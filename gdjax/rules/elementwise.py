@@ -11,8 +11,8 @@ from jax import Array
 from gdjax.pytree import PyTree, real_dtype
 from gdjax.rules.base import Tick, counted
 from gdjax.rules.plain import PlainRule
+from gdjax.rules.prox.term import Term
 from gdjax.rules.schedule import Schedule
-from gdjax.rules.term import Term
 
 
 class ElementwiseRule(PlainRule):

@@ -14,6 +14,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from gdjax.core.partition import Skeleton
 from gdjax.core.weak import memoized, weakened
 from gdjax.pytree import (
     Deferred,
@@ -30,10 +31,9 @@ from gdjax.pytree import (
 )
 from gdjax.rules.base import Rule, State, Tick, Traits, uphill
 from gdjax.rules.plain import PlainRule
+from gdjax.rules.prox.term import Term
 from gdjax.rules.schedule import Schedule, as_rate, lenient
 from gdjax.rules.selection import Pinned, is_deferred, leaves_of, map_known, pinned
-from gdjax.rules.skeleton import Skeleton
-from gdjax.rules.term import Term
 
 
 class OptaxRule(PlainRule):

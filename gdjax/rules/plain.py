@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gdjax.pytree import PyTree
 from gdjax.rules.base import Rule, Tick
-from gdjax.rules.term import Term
+from gdjax.rules.prox.term import Term
 
 
 class PlainRule(Rule):

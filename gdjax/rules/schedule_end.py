@@ -14,9 +14,9 @@ import numpy as np
 
 from gdjax.core.numpy_eval import evaluate
 from gdjax.pytree import Record
-from gdjax.rules.curves import Curve
 from gdjax.rules.optax_bridge import OptaxRule
 from gdjax.rules.schedule import Schedule, as_rate
+from gdjax.rules.schedules import Curve
 
 SAMPLES = 129  # steps at which a schedule is read
 FLOOR = 0.01  # of its peak, below which a rate that has stopped changing has ended

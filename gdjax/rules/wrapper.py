@@ -11,8 +11,8 @@ from jax import Array
 from gdjax.pytree import Deferred, PyTree, field
 from gdjax.rules.base import Rule, Tick, Traits
 from gdjax.rules.optax_bridge import as_rule
+from gdjax.rules.prox.term import Term
 from gdjax.rules.selection import filled
-from gdjax.rules.term import Term
 
 
 class Wrapper(Rule):

@@ -9,8 +9,8 @@ import jax
 from jax import Array, lax
 from jax.extend.core import Literal
 
+from gdjax.core.walk import bound, walk
 from gdjax.pytree import PyTree
-from gdjax.run.walk import bound, walk
 
 
 def updated_if(condition: Array, update: Callable[[], PyTree], old: PyTree) -> PyTree:

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gdjax.core.tracing import Traced
 from gdjax.data.chunks import over_chunks, rows_of, widened
 from gdjax.data.source import Streamed, whole
 from gdjax.pytree import PyTree, Record, real_dtype, static
 from gdjax.rules.base import uphill
 from gdjax.run.split import Split, SplitLoss
-from gdjax.run.tracing import Traced
 
 
 class Inputs(NamedTuple):

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gdjax.core.partition import Skeleton, Trains
 from gdjax.pytree import PyTree, Record, static
-from gdjax.rules.skeleton import Skeleton, Trains
 
 FEWEST_LEAVES, LARGEST_MEAN_SIZE = 12, 4096
 

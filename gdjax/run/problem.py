@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gdjax.core.partition import Skeleton
+from gdjax.core.tracing import Traced
 from gdjax.data.sampling import Sampler
 from gdjax.data.shuffle import fold
 from gdjax.data.source import Streamed
 from gdjax.pytree import PyTree, Record, static
 from gdjax.rules.base import Rule, State
-from gdjax.rules.skeleton import Skeleton
 from gdjax.run.objective import Inputs, Loss
 from gdjax.run.stopping import Criterion, Stationary
-from gdjax.run.tracing import Traced
 
 KEY_KIND = "threefry2x32"
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gdjax.core.tracing import equations
 from gdjax.pytree import PyTree, real_dtype, tree_add_scaled, tree_max, tree_scale, tree_sub
-from gdjax.run.tracing import equations
 
 Function = Callable[[PyTree], PyTree]
 

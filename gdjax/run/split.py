@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gdjax.core.tracing import Traced
 from gdjax.data.chunks import over_chunks, rows_of, widened
 from gdjax.pytree import PyTree
-from gdjax.run.tracing import Traced
 
 COMBINE = {"add": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.engine.fleet import Fleet
+from gdjax.engine.group import Fleet
 from gdjax.pytree import Column
 from gdjax.rules import Grouped, Rule, Wrapper
 from gdjax.rules.schedule_end import earliest_end, rate_schedules

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from gdjax.engine.fleet import Fleet
-from gdjax.engine.team import Team
-from gdjax.engine.voyage import Voyage
+from gdjax.engine.group import Fleet
+from gdjax.engine.hosts import Team
+from gdjax.engine.loaded import Voyage
 from gdjax.storage import archive, digests, format1, groups, schema, verify
 from gdjax.storage.budget import is_futile
 from gdjax.storage.folder import Folder

@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from gdjax.compile.signature import drafted, has_user_code, rule_fingerprint
+from gdjax.core.tracing import Traced
 from gdjax.data.source import Order, Source
-from gdjax.engine.blueprint import drafted, has_user_code, rule_fingerprint
-from gdjax.engine.job import Job
 from gdjax.pytree import Column, PyTree, Record, is_key
 from gdjax.rules.selection import Pinned
-from gdjax.run.tracing import Traced
+from gdjax.run.job import Job
 from gdjax.storage import schema
 
 ADDRESS = re.compile(r" at 0x[0-9a-f]+")

@@ -18,8 +18,8 @@ import jax
 import numpy as np
 
 from gdjax.data.source import Order, Source
-from gdjax.engine.job import Job
 from gdjax.pytree import Column, PyTree, Record, is_key
+from gdjax.run.job import Job
 from gdjax.run.packing import Packed
 from gdjax.storage import schema
 from gdjax.storage.digests import ADDRESS, raw_bytes, streamed_rows

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gdjax.engine.fleet import Fleet
-from gdjax.engine.job import Job
+from gdjax.engine.group import Fleet
+from gdjax.run.job import Job
 from gdjax.run.packing import unpacked
 from gdjax.storage.schema import named_leaves
 

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 
 from gdjax import rules
-from gdjax.engine.plan import Plan
+from gdjax.compile.plan import Plan
 from gdjax.pytree import PyTree, Record
-from gdjax.rules import accelerated, adaptive, optax_bridge, prodigy, schedule, stack, steadying
-from gdjax.rules.search import backtracking, curvature
+from gdjax.rules import accelerated, adaptive, optax_bridge, prodigy, schedule, stabilizers
+from gdjax.rules.line_search import backtracking, inverse_hessian
+from gdjax.rules.prox import stack
 from gdjax.run import history, outcome, result, step, stopping
 from gdjax.storage.archive import Mismatch
 
@@ -72,8 +73,8 @@ RECORDS: dict[str, tuple[type, str]] = {
     "StepSize": (stopping.StepSize, "tol"),
     "TimeLimit": (stopping.TimeLimit, "seconds"),
     # The states of rules
-    "Average": (steadying.Average, "inner point mean"),
-    "Curvature": (curvature.Curvature, "s y rho diagonal head"),
+    "Average": (stabilizers.Average, "inner point mean"),
+    "Curvature": (inverse_hessian.Curvature, "s y rho diagonal head"),
     "Estimate": (prodigy.Estimate, "origin mean square drift progress distance"),
     "Moments": (adaptive.Moments, "mean square"),
     "PeakMoments": (adaptive.PeakMoments, "mean square peak"),

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gdjax.engine.job import Job
-from gdjax.engine.plan import Plan
+from gdjax.compile.plan import Plan
 from gdjax.run.history import Spacing
+from gdjax.run.job import Job
 from gdjax.run.result import Remarks, Result
 from gdjax.storage import archive, format1, schema
 from gdjax.storage.codec import Decoder, Encoder

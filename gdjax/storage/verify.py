@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gdjax.engine.blueprint import has_user_code
-from gdjax.engine.fleet import Fleet
-from gdjax.engine.job import Job
+from gdjax.compile.signature import has_user_code
+from gdjax.engine.group import Fleet
 from gdjax.engine.scheduler import advance_alone
 from gdjax.pytree import Column, PyTree
 from gdjax.rules.base import Rule, Tick
+from gdjax.run.job import Job
 from gdjax.run.packing import unpacked
 from gdjax.run.problem import Origin
 from gdjax.run.status import RUNNING

@@ -10,10 +10,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gdjax as gd
-from gdjax.api import statistics
-from gdjax.engine import plan, site
-from gdjax.engine.site import Hardware
-from gdjax.solve import splitting
+from gdjax.compile import plan
+from gdjax.compile.hardware import Hardware
+from gdjax.engine import workers
+from gdjax.prepare import chunking
+from gdjax.split import statistics
 from tests.common import key
 
 pytestmark = pytest.mark.usefixtures("lenient")
@@ -43,7 +44,7 @@ def explained(m, batch):
 @pytest.fixture
 def too_large(monkeypatch):
     """No data can be taken whole."""
-    monkeypatch.setattr(splitting, "WHOLE_PASS_BYTES", 0)
+    monkeypatch.setattr(chunking, "WHOLE_PASS_BYTES", 0)
 
 
 @pytest.mark.parametrize("held", HELD)
@@ -68,7 +69,7 @@ def test_a_weighted_mean_with_aux_in_bounded_memory(held, too_large):
 def test_full_batch_steps_on_chunks_of_a_weighted_mean(held, too_large, monkeypatch):
     if held == "cores":
         monkeypatch.setattr(plan, "PART_NANOSECONDS", 1)
-        monkeypatch.setattr(site, "_hardware", lambda devices: Hardware("cpu", 3, 0))
+        monkeypatch.setattr(workers, "hardware_of", lambda devices: Hardware("cpu", 3, 0))
     options = {"data": HELD.get(held, DATA), "chunk_size": 250, "args": {"decay": 1.0}, "steps": 2, "stop": ()}
     result, mean = gd.minimize(weighted, 1.0, gd.GradientDescent(0.125), **options), np.average(Y, weights=WEIGHTS)
     assert_allclose(result.params, mean / 2 + (1 - mean / 2) / 4, rtol=1e-5)
@@ -98,7 +99,7 @@ def test_a_statistic_that_is_fed_back_to_the_rows_takes_two_passes(too_large):
 def test_a_coupled_loss_is_taken_whole_or_refused(held, monkeypatch):
     options = MINI | {"data": HELD[held]} | ({} if held == "batches" else {"chunk_size": 200})
     assert_allclose(gd.minimize(worst, 1.0, STILL, **options).loss, np.max((1 - Y) ** 2), rtol=1e-6)
-    monkeypatch.setattr(splitting, "WHOLE_PASS_BYTES", 0)
+    monkeypatch.setattr(chunking, "WHOLE_PASS_BYTES", 0)
     with pytest.raises(ValueError, match="applies sort across rows, so it needs all 4,501 rows at once"):
         gd.minimize(worst, 1.0, STILL, data=HELD[held], **MINI)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gdjax as gd
-from gdjax.solve import sources
+from gdjax.prepare import sources
 from tests.common import assert_same_bits, key, regression, squares
 
 DATA = regression(203)

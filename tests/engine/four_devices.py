@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import gdjax as gd
-from gdjax.engine.voyage import Voyage
+from gdjax.engine.loaded import Voyage
 from tests.common import key, quadratic, regression, squares
 
 RULE = gd.GradientDescent(0.05)  # Adam would hide a gradient of the wrong scale

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gdjax.compile.factorizations import FACTORIZATIONS, in_small_batches
+from gdjax.compile.cpu.factorizations import FACTORIZATIONS, in_small_batches
 from gdjax.compile.options import jit
-from gdjax.run.tracing import equations
+from gdjax.core.tracing import equations
 from tests.common import finished, python
 
 pytestmark = pytest.mark.usefixtures("lenient")

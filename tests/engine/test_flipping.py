@@ -7,9 +7,9 @@ import optax
 import pytest
 
 import gdjax as gd
-from gdjax.engine.blueprint import Blueprint
-from gdjax.engine.flipping import flip, flipping, is_flipped, unflip
-from gdjax.run.tracing import equations
+from gdjax.compile.cpu.flipping import flip, flipping, is_flipped, unflip
+from gdjax.compile.signature import Blueprint
+from gdjax.core.tracing import equations
 from tests.common import assert_same_bits, key
 
 RNG = np.random.default_rng(0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from gdjax.engine.lanes import Lanes, lift
+from gdjax.compile.cpu.runs_last import Lanes, lift
 
 MATRIX = np.arange(12, dtype=np.float32).reshape(3, 4) / 12
 LOSSES = {

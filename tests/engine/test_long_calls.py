@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import gdjax as gd
-from gdjax.engine import pacing, site
-from gdjax.engine.voyage import Voyage
+from gdjax.compile.hardware import cpu_cores
+from gdjax.engine import pacing
+from gdjax.engine.loaded import Voyage
 from tests.common import assert_same_bits, key, quadratic, regression, squares
 
 ENDLESS = {"steps": 10**9, "stop": gd.GradNorm(1e-6)}
@@ -137,7 +138,7 @@ def test_a_run_that_ends_between_two_points_has_its_last_one(stop):
 
 
 def test_ctrl_c_does_not_wait_for_a_step_of_every_run():
-    steps, workers = [], site.cpu_cores()
+    steps, workers = [], cpu_cores()
 
     def step():
         steps.append(None)

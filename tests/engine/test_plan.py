@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import gdjax as gd
-from gdjax.engine import pacing, site
-from gdjax.engine.cost import Cost
+from gdjax.compile.cost import Cost
+from gdjax.compile.hardware import Hardware
+from gdjax.compile.plan import Work, make_plan
+from gdjax.engine import pacing, workers
+from gdjax.engine.loaded import Voyage
 from gdjax.engine.parking import slabs_of
-from gdjax.engine.plan import Work, make_plan
-from gdjax.engine.site import Hardware
-from gdjax.engine.voyage import Voyage
 from tests.common import assert_same_bits, draw_network, himmelblau, key, network, regression, squares
 
 TINY = Cost(elementwise=3, largest=2, scratch=100)
@@ -60,7 +60,7 @@ def training():
 @pytest.mark.parametrize("call", [restarts, training])
 def test_the_gpu_plan_gives_the_same_answers_on_a_cpu(call, monkeypatch):
     wanted = call()
-    monkeypatch.setattr(site, "_hardware", lambda devices: GPU)
+    monkeypatch.setattr(workers, "hardware_of", lambda devices: GPU)
     found = call()
     assert "gpu" in found.plan and (found.status == wanted.status).all() and (found.steps == wanted.steps).mean() > 0.99
     np.testing.assert_allclose(found.history["loss"][:, :2], wanted.history["loss"][:, :2], rtol=1e-2, atol=1e-4)
@@ -76,7 +76,7 @@ def test_where_python_looks_in_changes_no_bit(call, monkeypatch):
 
 
 def test_an_odd_number_of_tiles_take_turns(monkeypatch):
-    monkeypatch.setattr(site, "_hardware", lambda devices: Hardware("cpu", 2, 0))
+    monkeypatch.setattr(workers, "hardware_of", lambda devices: Hardware("cpu", 2, 0))
     monkeypatch.setattr(pacing.Pace, "round_steps", lambda *_: 1000)
     rule = gd.Adam(gd.Axis("lr", [0.01, 0.02, 0.03]))
     options = {"data": regression(), "batch_size": 10, "steps": 99, "key": key(), "record_every": 7, "width": 1}
@@ -118,7 +118,7 @@ def test_the_width_can_be_seen_and_set():
 def test_a_tile_that_has_ended_keeps_its_last_point_of_history(monkeypatch):
     monkeypatch.setattr(pacing, "CALL", 0)
     monkeypatch.setattr(pacing.Pace, "round_steps", lambda *_: 1000)
-    monkeypatch.setattr(site, "_hardware", lambda devices: Hardware("cpu", 1, 0))
+    monkeypatch.setattr(workers, "hardware_of", lambda devices: Hardware("cpu", 1, 0))
     rule, data = gd.GradientDescent(gd.Axis("lr", [1e-3, 1e3])), regression()
     options = {"data": data, "val_data": data, "steps": 50, "record_every": 50, "width": 1}
     runs = gd.sweep(network, draw_network, rule, key=key(), **options)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from jax import lax
 
-from gdjax.engine.primitives import is_plain_product
-from gdjax.engine.products import with_products
-from gdjax.engine.trigonometry import sine_or_cosine
+from gdjax.compile.cpu.products import with_products
+from gdjax.compile.cpu.trigonometry import sine_or_cosine
+from gdjax.core.primitives import is_plain_product
+from gdjax.core.tracing import equations, trace
 from gdjax.run.objective import Loss
-from gdjax.run.tracing import equations, trace
 
 
 def convolve(layout, strides, padding, dilation=None):

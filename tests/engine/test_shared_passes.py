@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import gdjax as gd
-from gdjax.engine import plan, site, tally
-from gdjax.engine.site import Hardware
+from gdjax.compile import plan
+from gdjax.compile.hardware import Hardware
+from gdjax.engine import accumulator, workers
 from tests.common import assert_same_bits, key, regression, squares
 
 DATA, HELD_OUT = regression(203), regression(50, seed=1)
@@ -18,12 +19,14 @@ SIZE = {"size": lambda w, batch: abs(batch[0] @ w).mean()}
 @pytest.fixture
 def sharing(monkeypatch):
     """Turns sharing on, and returns the first row of each part as it is made."""
-    rows, task = [], tally.Tally.task
+    rows, task = [], accumulator.Tally.task
 
     def start():
         monkeypatch.setattr(plan, "PART_NANOSECONDS", 1)
-        monkeypatch.setattr(site, "_hardware", lambda devices: Hardware("cpu", 3, 0))
-        monkeypatch.setattr(tally.Tally, "task", lambda self, row, *rest: rows.append(row) or task(self, row, *rest))
+        monkeypatch.setattr(workers, "hardware_of", lambda devices: Hardware("cpu", 3, 0))
+        monkeypatch.setattr(
+            accumulator.Tally, "task", lambda self, row, *rest: rows.append(row) or task(self, row, *rest)
+        )
         return rows
 
     return start

@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import gdjax as gd
-from gdjax.engine.voyage import Voyage
+from gdjax.engine.loaded import Voyage
 from tests.common import assert_same_bits, key, python, quadratic
 from tests.engine.test_checkpoint import contents
 

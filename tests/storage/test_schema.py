@@ -12,7 +12,7 @@ import pytest
 
 import gdjax as gd
 from gdjax.pytree import Record
-from gdjax.rules.term import Term
+from gdjax.rules.prox.term import Term
 from gdjax.storage import digests, groups, schema
 from gdjax.storage.checkpoint import Store
 from tests.common import ROOT, key, quadratic, regression, squares

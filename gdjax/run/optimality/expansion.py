@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.pytree import Record, tree_where
-from gdjax.rules.search.flat import dot, ratio
+from gdjax.rules.line_search.flat import dot, ratio
 from gdjax.run.optimality.quadratic import Goal, Model, empty_model
 from gdjax.run.optimality.space import Space
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.rules.search.flat import dot, ratio, root
+from gdjax.rules.line_search.flat import dot, ratio, root
 from gdjax.run.optimality.expansion import Candidate, Expansion
 from gdjax.run.optimality.quadratic import FLAT
 from gdjax.run.second_order import scattered

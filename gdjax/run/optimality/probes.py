@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.pytree import Record
-from gdjax.rules.search.flat import dot, ratio, root
+from gdjax.rules.line_search.flat import dot, ratio, root
 from gdjax.run.optimality.expansion import Candidate, Expansion
 from gdjax.run.optimality.prediction import NEWTON, Prediction
 

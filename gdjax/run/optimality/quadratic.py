@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.pytree import Record, tree_where
-from gdjax.rules.search.flat import dot, peak, ratio, root
+from gdjax.rules.line_search.flat import dot, peak, ratio, root
 from gdjax.run.second_order import scattered
 
 DENSE_SIZE = 64  # parameters, up to which every direction is measured

@@ -10,7 +10,7 @@ from jax import Array
 
 from gdjax.pytree import PyTree
 from gdjax.rules.base import Rule
-from gdjax.rules.search.flat import flatten, unflatten
+from gdjax.rules.line_search.flat import flatten, unflatten
 from gdjax.rules.selection import filled
 from gdjax.run.second_order import directional_derivative
 

@@ -1,0 +1,122 @@
+"""One run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jax import Array
+
+from gdjax.api.checks import check_call, check_flags, check_traced, warn_of_ended_schedules, warn_of_unused_seed
+from gdjax.api.placement import prepared_under, solo_fleet, solved_whole
+from gdjax.api.traced import minimize_traced
+from gdjax.core.tracing import is_tracing
+from gdjax.engine.mesh import without_mesh
+from gdjax.prepare.build import prepare
+from gdjax.prepare.call import Call, Execution
+from gdjax.prepare.functions import most_dynamic
+from gdjax.prepare.occurrences import first_in_call
+from gdjax.prepare.settings import one_of
+from gdjax.prepare.sources import with_sources
+from gdjax.pytree import PyTree
+from gdjax.results.execute import execute
+from gdjax.rules.base import Rule, State
+from gdjax.run.job import Job
+from gdjax.run.result import Result
+from gdjax.run.stopping import Criterion
+from gdjax.storage.checkpoint import Checkpoint
+
+
+def minimize(
+    loss: Callable[..., Any],
+    start: PyTree,
+    rule: Rule | Any = None,
+    *,
+    data: PyTree = None,
+    val_data: PyTree = None,
+    batch_size: int | None = None,
+    sampling: str = "shuffle",
+    chunk_size: int | None = None,
+    reduction: str = "mean",
+    steps: int | None = None,
+    epochs: float | None = None,
+    stop: Criterion | Sequence[Criterion] | None = None,
+    check_every: int | None = None,
+    metrics: Mapping[str, Any] | None = None,
+    keep: str = "last",
+    record_every: int | None = None,
+    record_params: bool = False,
+    args: Mapping[str, Any] | None = None,
+    eval_args: Mapping[str, Any] | None = None,
+    has_aux: bool = False,
+    has_key: bool = False,
+    state: State | None = None,
+    key: Array | None = None,
+    seed: int = 0,
+    diff: str | None = None,
+    progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | Checkpoint | None = None,
+    devices: Any = None,
+) -> Result:
+    """Minimizes `loss` from `start`. It works eagerly, and inside `jax.jit`, `jax.vmap` and `jax.grad`.
+
+    >>> result = minimize(lambda x: (x - 3) ** 2, 0.0)
+    >>> result.status, round(float(result.params), 4)
+    (Status.CONVERGED, 3.0)
+
+    Args:
+        loss: `loss(params)`, or `loss(params, batch)` when there is `data`. It returns a scalar.
+        start: Any pytree, or a function from a key to one.
+        rule: A rule or an optax optimizer. The default is `LBFGS()`; with `batch_size` one must be named.
+        data: A pytree of arrays that share a first axis, or a source of batches that can be iterated again.
+        val_data: Held-out data arranged like `data`, for `val_loss` and the metrics.
+        batch_size: Rows in each step. None uses all of them.
+        sampling: "shuffle" (every row once an epoch), "replacement" or "ordered": how batches are drawn.
+        chunk_size: Adds up a batch's gradient over chunks of at most this many rows, to bound memory.
+        reduction: "mean" or "sum": how the loss combines its rows.
+        steps: The budget in updates. The default is 10,000.
+        epochs: The budget in passes over the data, instead of `steps`.
+        stop: A criterion, or a tuple of which any ends the run. `()` uses the whole budget. The default is a
+            second-order test that has no units, and none for a noisy run.
+        check_every: Steps between looks at `stop` and `keep`. The default is 1, or an epoch with minibatches.
+        metrics: Functions like the loss, by name. Wrap one in `Maximize` or `Minimize` to rank by it.
+        keep: "last", "best" (by `val_loss` if there is one, else `loss`), or the name of a metric to be best by.
+        record_every: Steps between points of history; 0 keeps none. The default thins a long curve.
+        record_params: Also keeps the parameters at each point, as `history["params"]`.
+        args: Keyword arguments for the loss.
+        eval_args: Overrides some of `args` for reported losses and metrics.
+        has_aux: The loss returns `(loss, aux)`.
+        has_key: The loss takes `key=`, which is new at each step.
+        state: An earlier result's `state`, to continue from its `params`.
+        key: Needed whenever anything is random.
+        seed: Draws what this seed of a sweep draws.
+        diff: How `jax.grad` goes through the run: "unroll" or "implicit".
+        progress: Shows or hides the bar. By default a long call shows it in a terminal or notebook.
+        checkpoint: A folder that the run is saved to, and that the same call resumes from.
+        devices: A device to run on, or several to split each batch across.
+    """
+    arguments = dict(locals())
+    check_flags(arguments)
+    with without_mesh() as mesh:
+        execution, call = Execution.of(arguments), with_sources(Call.of(arguments))
+        one_of("diff", diff, (None, "unroll", "implicit"))
+        if found := first_in_call(call):
+            raise TypeError(f"minimize makes one run, but {found.argument} holds {found.axis!r}. Call sweep instead.")
+        job = prepared_under(mesh, call, _job_of)
+        check_call([call], [job])
+        warn_of_unused_seed(call, [job])
+        if is_tracing() or not job.problem.stop:  # else a criterion may end the run before its schedule ends
+            warn_of_ended_schedules([job])
+        if is_tracing():
+            check_traced(execution)
+            return solved_whole(job, lambda job: minimize_traced(job, execution, diff))
+        fleet, restore = solo_fleet(job, execution.devices, mesh)
+        executed = execute([fleet], execution)
+        if job.problem.stop:
+            warn_of_ended_schedules([job], executed.results)
+        return executed.deliver(restore(executed.results[0]))
+
+
+def _job_of(call: Call) -> Job:
+    return most_dynamic(lambda dynamic: prepare(call, {}, dynamic))

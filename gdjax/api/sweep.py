@@ -1,0 +1,127 @@
+"""Many runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from gdjax.api.checks import check_call, check_flags, warn_of_ended_schedules, warn_of_unused_seed
+from gdjax.api.placement import gathered
+from gdjax.core.tracing import is_tracing
+from gdjax.engine.group import Fleet
+from gdjax.engine.hosts import Team
+from gdjax.engine.mesh import without_mesh
+from gdjax.engine.workers import Site
+from gdjax.prepare.axis import Axis
+from gdjax.prepare.call import Call, Execution, local_devices
+from gdjax.prepare.coordinates import Coordinates
+from gdjax.prepare.expand import MAX_RUNS
+from gdjax.prepare.recipe import Recipe, jobs_of
+from gdjax.prepare.rivals import rival_axes
+from gdjax.pytree import PyTree, as_count
+from gdjax.results.execute import execute
+from gdjax.results.replay import Layout
+from gdjax.results.runs import Part, Runs
+from gdjax.rules.base import State
+from gdjax.search.halving import Contest, SuccessiveHalving, rule_families
+from gdjax.storage.checkpoint import Checkpoint
+
+
+def sweep(
+    loss: Callable[..., Any] | Axis,
+    start: PyTree,
+    rule: Any = None,
+    *,
+    data: PyTree = None,
+    val_data: PyTree = None,
+    batch_size: int | Axis | None = None,
+    sampling: str | Axis = "shuffle",
+    chunk_size: int | Axis | None = None,
+    reduction: str = "mean",
+    steps: int | Axis | None = None,
+    epochs: float | Axis | None = None,
+    stop: Any = None,
+    check_every: int | Axis | None = None,
+    metrics: Mapping[str, Any] | None = None,
+    keep: str | Axis = "last",
+    record_every: int | None = None,
+    record_params: bool = False,
+    args: Mapping[str, Any] | Axis | None = None,
+    eval_args: Mapping[str, Any] | None = None,
+    has_aux: bool = False,
+    has_key: bool = False,
+    state: State | None = None,
+    key: Array | None = None,
+    seeds: int | Sequence[int] | None = None,
+    prune: SuccessiveHalving | None = None,
+    width: int | None = None,
+    progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | Checkpoint | None = None,
+    devices: Any = None,
+) -> Runs:
+    """`minimize` for every combination of the `Axis` objects among its arguments, all at once.
+
+    >>> import gdjax as gd
+    >>> runs = sweep(lambda x: (x - 3) ** 2, 0.0, gd.GradientDescent(gd.Axis("lr", [0.01, 0.5, 2])), steps=20)
+    >>> runs.best_setting()
+    {'lr': 0.5}
+
+    It takes the arguments of `minimize`, except `seed` and `diff`, and these:
+
+    Args:
+        seeds: Adds an axis "seed" with this many values, or with these. Runs of one seed share their random start,
+            batch order and noise.
+        prune: A `SuccessiveHalving`, to stop the worse settings early.
+        width: The number of runs that step in lockstep, in place of the plan's own choice.
+        devices: Where to run. The default is every local device.
+    """
+    arguments = dict(locals()) | {"seed": _seed_axis(seeds)}
+    check_flags(arguments)
+    with without_mesh():
+        call, execution = Call.of(arguments), Execution.of(arguments)
+        if is_tracing():
+            raise TypeError("sweep schedules its runs from Python, so it cannot be traced. Inside jit, vmap minimize.")
+        if not isinstance(prune, SuccessiveHalving | None):
+            raise TypeError(f"prune must be a gd.SuccessiveHalving(), but is {prune!r:.80}.")
+        cells, jobs = jobs_of(call)
+        jobs = [gathered(job) for job in jobs]
+        signs = dict(jobs[0].problem.form.signs)
+        if any(dict(job.problem.form.signs) != signs for job in jobs):
+            raise ValueError(
+                "Every run of a sweep must report the same metrics, so val_data and metrics cannot be absent."
+            )
+        if len({job.seconds for job in jobs}) > 1:
+            raise ValueError("A TimeLimit covers the whole call, so it cannot differ between runs.")
+        check_call([cell.call for cell in cells], jobs)
+        warn_of_unused_seed(call, jobs)
+        may_stop = any(job.problem.stop for job in jobs)  # before their schedules end
+        if not may_stop:
+            warn_of_ended_schedules(jobs)
+        site = Team(jobs).agree(Site(execution.devices or local_devices()))
+        coords = Coordinates.of(cells, jobs)
+        coords = dataclasses.replace(coords, rivals=rival_axes(cells, jobs, coords))
+        contest = Contest(prune, coords, signs, rule_families(cells, jobs)) if prune else None
+        fleets = [Fleet(job, site, execution.width, together=contest.together if contest else 1) for job in jobs]
+        executed = execute(fleets, execution, contest)
+        if may_stop:
+            warn_of_ended_schedules(jobs, executed.results)
+        order = np.argsort(coords.groups(coords), kind="stable")
+        parts = [Part(result, Layout.of(fleet)) for result, fleet in zip(executed.results, fleets)]
+        seconds = time.monotonic() - execution.started
+        return executed.deliver(Runs(coords.take(order), seconds, signs, parts, order, Recipe(call, jobs)))
+
+
+def _seed_axis(seeds: Any) -> Any:
+    if seeds is None:
+        return 0
+    if np.ndim(seeds):
+        return Axis("seed", np.asarray(seeds))
+    if (count := as_count("seeds", seeds)) > MAX_RUNS:
+        raise MemoryError(f"seeds is {count:,}, and the limit is {MAX_RUNS:,} runs.")
+    return Axis("seed", np.arange(count, dtype=np.int32))

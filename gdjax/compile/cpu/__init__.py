@@ -1,0 +1,1 @@
+"""Rewrites and compiler settings that are particular to a CPU."""

@@ -1,0 +1,97 @@
+"""CPU compiler settings, given to one program at a time and never set globally."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from gdjax.compile.options import COMPILER_OPTIONS, LIBRARY_FUSIONS
+from gdjax.compile.plan import Plan
+from gdjax.core.primitives import ALONG_AXES, CALLS, CONTROL, ELEMENTWISE, REARRANGING, is_plain_product
+from gdjax.core.tracing import equations
+from gdjax.pytree import PyTree
+
+TUNED = {
+    "xla_cpu_enable_platform_dependent_math": False,  # its rsqrt runs one number at a time
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # spares copies of a rule's memory at each step
+}
+# With this order a step's operations are not handed to threads that must first wake. Leave xla_cpu_multi_thread_eigen
+# on: without it XLA emits small products itself, and LLVM exhausts memory on some, such as 16 x 30 by 30 x 4.
+ONE_CORE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+LEVEL, NEW_EMITTERS = "xla_backend_optimization_level", "xla_cpu_use_fusion_emitters"
+KERNEL_SIZE = 3000  # operations; a larger kernel takes too long to compile
+KERNEL_OPERATIONS = ELEMENTWISE | ALONG_AXES | REARRANGING | CALLS | CONTROL
+
+
+def compiler_options(plan: Plan, hot: bool = True) -> dict[str, Any]:
+    """A program that is not `hot` does little of the work, so it matters more that it compiles quickly."""
+    if plan.backend != "cpu":
+        return {}
+    # Where library routines do the work, LLVM's costly passes gain nothing.
+    libraries = COMPILER_OPTIONS | {LEVEL: 1} if plan.libraries else {LIBRARY_FUSIONS: ""}
+    options = TUNED | libraries | (ONE_CORE if plan.one_core else {})
+    return _known(options if hot else options | {LEVEL: 1, NEW_EMITTERS: False})
+
+
+def wrapper_options() -> dict[str, Any]:
+    """For a program that only moves arrays to and from its kernel."""
+    return _known({NEW_EMITTERS: False})
+
+
+def fuse(loop: Callable[[PyTree], PyTree], plan: Plan, fused: Callable[[], None]) -> Callable[[PyTree], PyTree]:
+    """`loop` as one kernel, if XLA can emit all of it that way. It then calls `fused`.
+
+    Otherwise XLA's runtime dispatches each operation of each step, which costs more than a small step's arithmetic.
+    """
+    if not plan.fused or plan.libraries:
+        return loop
+
+    def whole(carry: PyTree) -> PyTree:
+        closed, shapes = jax.make_jaxpr(loop, return_shape=True)(carry)
+        given = closed.consts, jax.tree.leaves(carry)
+        operations = list(equations(closed.jaxpr))
+        if len(operations) > KERNEL_SIZE or not all(map(_fits_kernel, operations)):
+            return jax.tree.structure(shapes).unflatten(jax.core.eval_jaxpr(closed.jaxpr, given[0], *given[1]))
+
+        # XLA aborts on a kernel with an argument that it does not read. Handing back those that the loop does not
+        # carry, between barriers that keep them from being dropped, makes it read them all.
+        def kernel(consts: list[Any], leaves: list[Any]) -> PyTree:
+            consts, leaves = lax.optimization_barrier((consts, leaves))
+            return jax.core.eval_jaxpr(closed.jaxpr, consts, *leaves), consts
+
+        fused()
+        (*others, last), consts = jax.jit(kernel)(*given)
+        last = set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")  # tags the call that made it
+        return jax.tree.structure(shapes).unflatten(lax.optimization_barrier(([*others, last], consts))[0])
+
+    return whole
+
+
+def _fits_kernel(eqn: Any) -> bool:
+    if eqn.primitive.name == "scatter-add":  # XLA makes a plain update of one with a single index
+        return eqn.invars[1].aval.ndim == 1
+    if not is_plain_product(eqn):
+        return eqn.primitive.name in KERNEL_OPERATIONS
+    # Within a kernel only matrix-vector products get a tiled loop.
+    (summed, _), (batch, _) = eqn.params["dimension_numbers"]
+    return not batch and (not summed or (len(summed) == 1 and eqn.outvars[0].aval.ndim <= 1))
+
+
+def _known(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if _accepted(name, value)}
+
+
+@functools.cache
+def _accepted(name: str, value: Any) -> bool:
+    """Whether this version of XLA has the option."""
+    try:
+        jax.jit(lambda: None).lower().compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

@@ -1,0 +1,235 @@
+"""What the engine knows of a job from its shapes alone, cached so that a like job compiles nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gdjax.compile.cache import cached
+from gdjax.compile.cost import READING, Cost
+from gdjax.compile.cpu.flipping import suits_flipping
+from gdjax.core.partition import Fixed
+from gdjax.core.tracing import Code, Traced, closed_fingerprint, primitives
+from gdjax.data.chunks import rows_of
+from gdjax.data.source import Totals, whole
+from gdjax.pytree import Column, PyTree, Record, is_key, tree_bytes
+from gdjax.rules.selection import Pinned
+from gdjax.run.job import Job
+from gdjax.run.objective import batch_name
+from gdjax.run.optimality.verification import unverified
+from gdjax.run.problem import Origin, Problem
+from gdjax.run.step import begin, judge, move, review, solution
+
+GRADIENT_PASSES = 3  # a loss with its gradient costs about this many evaluations of the loss
+
+
+class Varies(enum.Enum):
+    NEVER = enum.auto()
+    BY_COHORT = enum.auto()
+    BY_RUN = enum.auto()
+
+
+class Slot(NamedTuple):
+    """One leaf of a problem or an origin, as one run sees it. A typed PRNG key travels as its raw data."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    key_impl: Any
+    varies: Varies
+
+    @property
+    def like(self) -> jax.ShapeDtypeStruct:
+        raw = jax.ShapeDtypeStruct(self.shape, self.dtype)
+        return raw if self.key_impl is None else jax.eval_shape(self.restored, raw)
+
+    def restored(self, array: Any) -> Any:
+        return array if self.key_impl is None else jax.random.wrap_key_data(array, impl=self.key_impl)
+
+
+def kept(method: Callable[[Blueprint], Any]) -> Any:
+    """A property that later calls reuse, so its value must hold no function or array of the user's."""
+
+    def get(blueprint: Blueprint) -> Any:
+        if method not in blueprint.kept:
+            blueprint.kept[method] = method(blueprint)
+        return blueprint.kept[method]
+
+    return property(get, doc=method.__doc__)
+
+
+class Blueprint:
+    """One call's functions and shapes. Only `kept` is shared with other calls, so all tracing is of this one's."""
+
+    def __init__(self, treedef: Any, slots: tuple[Slot, ...]) -> None:
+        self.treedef, self.slots = treedef, slots
+        self.kept: dict[Hashable, Any] = {}
+
+    def abstractly(self, function: Callable[[Problem, Origin], PyTree]) -> Any:
+        """The trace of `function` for one run."""
+
+        def flat(*arrays: Any) -> PyTree:
+            return function(*self.treedef.unflatten(map(Slot.restored, self.slots, arrays)))
+
+        return jax.make_jaxpr(flat, return_shape=True)(*(jax.ShapeDtypeStruct(*slot[:2]) for slot in self.slots))
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        return self.treedef.unflatten(self._leaf_shapes)[0]
+
+    @kept
+    def _leaf_shapes(self) -> list[jax.ShapeDtypeStruct]:
+        return [slot.like for slot in self.slots]
+
+    @functools.cached_property
+    def data(self) -> PyTree:
+        return whole(self.problem.data)
+
+    @kept
+    def run(self) -> Any:
+        return self.abstractly(begin)[1]
+
+    @kept
+    def verification(self) -> Any:
+        return self.abstractly(lambda problem, origin: unverified(problem, begin(problem, origin)))[1]
+
+    @kept
+    def state_bytes(self) -> int:
+        return tree_bytes(self.run)
+
+    @kept
+    def cohort_bytes(self) -> int:
+        return tree_bytes([jax.ShapeDtypeStruct(*slot[:2]) for slot in self.slots if slot.varies == Varies.BY_COHORT])
+
+    @kept
+    def costs(self) -> tuple[Cost, Cost]:
+        """Of a step when the runs of a tile share their batch, and when each has its own."""
+        code, calls = self._step_loss
+        first, count = len(jax.tree.leaves((self.run.x, self.run.riders))), len(jax.tree.leaves(self.data))
+        shared = code.flags(code.arguments[:first] + code.arguments[first + count :])
+        times = GRADIENT_PASSES * calls
+        return Cost().add(code.jaxpr, shared, times), Cost().add(code.jaxpr, code.flags(code.arguments), times)
+
+    @kept
+    def pass_cost(self) -> Cost:
+        """Of the loss over all the data, in chunks, and of reading it."""
+        rows = rows_of(self.data)
+        chunk = min(rows, self.problem.form.pass_chunk or rows)
+        jaxpr = self.problem.loss.traces[batch_name(self.data, chunk)].code.jaxpr
+        reading = Cost(elementwise=READING * tree_bytes(self.data))
+        return reading.add(jaxpr, [True] * len(jaxpr.invars), rows // chunk)
+
+    @kept
+    def flips(self) -> bool:
+        """Whether a step is quicker with its matrices transposed. A search's memory, or a loop over chunks, is not."""
+        (code, calls), leaves = self._step_loss, jax.tree.leaves(self.run.x)
+        matrices = [var for var, leaf in zip(code.arguments, leaves) if leaf.ndim == 2]
+        shapes = {leaf.shape for leaf in jax.tree.leaves(self.run) if leaf.ndim == 2}
+        alike = shapes == {var.aval.shape for var in matrices}
+        return alike and calls == 1 and suits_flipping(code.jaxpr, code.flags(matrices))
+
+    @property
+    def calls_back(self) -> bool:
+        return any("callback" in name or name == "ffi_call" for name in self.user_primitives)
+
+    @property
+    def irregular(self) -> bool:
+        """Whether the time of a step or a pass depends on more than shapes."""
+        return self.calls_back or not self.user_primitives.isdisjoint({"while", "cond"})
+
+    @kept
+    def user_primitives(self) -> frozenset[str]:
+        """The operations in the user's functions, custom derivatives included."""
+        problem = self.problem
+        nodes = jax.tree.leaves(problem, is_leaf=_is_traced)
+        traces = [each for node in nodes if _is_traced(node) for each in (node, node.gradient) if each]
+        names = frozenset().union(*(traced.code.primitives for traced in traces))
+        return names | primitives(rule_trace(self)[0].jaxpr) if has_user_code((problem.rule, problem.stop)) else names
+
+    @functools.cached_property
+    def _step_loss(self) -> tuple[Code, int]:
+        """The loss that a step calls, and how many times."""
+        form = self.problem.form
+        rows = 1 if self.data is None else form.sampler.batch_size if form.sampler else rows_of(self.data)
+        at_once = min(rows, form.chunk or rows)
+        return self.problem.loss.traces[batch_name(self.data, at_once)].code, -(-rows // at_once)
+
+
+def drafted(job: Job) -> tuple[Blueprint, list[Any]]:
+    """A new blueprint for the job, and the leaves that fill its slots."""
+    leaves, treedef = jax.tree.flatten((job.problem, job.origin))
+    pairs = [_slotted(leaf, job.cohort_dims) for leaf in leaves]
+    return Blueprint(treedef, tuple(slot for slot, _ in pairs)), [leaf for _, leaf in pairs]
+
+
+def blueprint_of(job: Job) -> tuple[Blueprint, list[Any]]:
+    """Like `drafted`, but it shares what was kept from earlier jobs that were alike."""
+    blueprint, leaves = drafted(job)
+    problem, rule = job.problem, None
+    if has_user_code((problem.rule, problem.stop)):
+        problem, rule = problem.replace(rule=None, stop=()), rule_fingerprint(blueprint)
+    blueprint.kept = cached((_structure(problem, job.origin), rule, blueprint.slots), dict)
+    return blueprint, leaves
+
+
+def _structure(problem: Problem, origin: Origin) -> Hashable:
+    """Their treedef without the user's functions, which reach a program only through what was traced."""
+    skeleton = problem.form.skeleton
+    if any(isinstance(role, Fixed) for role in skeleton.roles):
+        roles = tuple(Fixed(None) if isinstance(role, Fixed) else role for role in skeleton.roles)
+        form = dataclasses.replace(problem.form, skeleton=dataclasses.replace(skeleton, roles=roles))
+        problem = problem.replace(form=form)
+    nodes, treedef = jax.tree.flatten((problem, origin), is_leaf=_is_traced)
+    return treedef, tuple(node.fingerprint if _is_traced(node) else None for node in nodes)
+
+
+def _is_traced(node: Any) -> bool:
+    return type(node) is Traced
+
+
+def has_user_code(node: Any) -> bool:
+    """Whether a rule or criterion runs Python that may change, or be written anew, between two calls."""
+    if isinstance(node, Record):
+        return not type(node).__module__.startswith("gdjax.") or any(map(has_user_code, vars(node).values()))
+    if isinstance(node, Pinned):
+        return has_user_code(node.leaves)
+    if isinstance(node, tuple | list | dict):
+        return any(map(has_user_code, node.values() if isinstance(node, dict) else node))
+    return callable(node) or hasattr(node, "update")
+
+
+def rule_fingerprint(blueprint: Blueprint) -> Hashable:
+    """What the rule and the criteria compute."""
+    closed, shapes = rule_trace(blueprint)
+    return closed_fingerprint(closed), jax.tree.structure(shapes), blueprint.problem.rule.traits[:3]
+
+
+def rule_trace(blueprint: Blueprint) -> Any:
+    def every_hook(problem: Problem, origin: Origin) -> PyTree:
+        run = begin(problem, origin)
+        if problem.streamed:
+            problem = problem.replace(data=problem.data.replace(totals=Totals((run.loss, run.grad), (run.loss, None))))
+        run = judge(problem, move(problem, run, run.steps), run.loss, run.grad, run.steps)
+        return review(problem, run, jnp.asarray(True)), solution(problem, run)
+
+    return blueprint.abstractly(every_hook)
+
+
+def _slotted(leaf: Any, cohort_dims: list[str]) -> tuple[Slot, Any]:
+    if isinstance(leaf, Column):
+        slot, values = _slotted(leaf.values, [])
+        varies = Varies.BY_COHORT if leaf.dim in cohort_dims else Varies.BY_RUN
+        return slot._replace(shape=slot.shape[1:], varies=varies), leaf.converted(lambda _: np.asarray(values))
+    impl = None
+    if not isinstance(leaf, jax.Array):
+        leaf = np.asarray(leaf)
+        leaf = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
+    elif is_key(leaf):
+        leaf, impl = jax.random.key_data(leaf), jax.random.key_impl(leaf)
+    return Slot(leaf.shape, leaf.dtype, impl, Varies.NEVER), leaf

@@ -1,0 +1,171 @@
+"""The stages of a run that are compiled, and which of them a job needs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gdjax.data.sampling import Sampler
+from gdjax.data.source import Streamed
+from gdjax.pytree import PyTree
+from gdjax.run import passes
+from gdjax.run.job import Job
+from gdjax.run.loop import Loop
+from gdjax.run.objective import Inputs
+from gdjax.run.optimality.verification import next_request, verify
+from gdjax.run.outcome import conclude, last_review_due, needs_final_pass
+from gdjax.run.problem import Origin, Problem
+from gdjax.run.step import Run, begin, review
+
+
+class Controls(NamedTuple):
+    """The whole numbers that steer a call. They travel as one array, which costs less than several."""
+
+    tiles: Any  # of the slab that are in use
+    clock: Any = -1
+    until: Any = 0  # in a pass, the block's first row
+    count: Any = 0  # of marks in use; in a pass, of chunks in the block; in a test, of evaluations
+    marks: Any = ()
+
+
+class Tile(NamedTuple):
+    """What a stage is given."""
+
+    loop: Loop
+    origin: Origin
+    run: Any  # None before the beginning
+    controls: Controls
+    verification: Any  # how far the second-order test has come, for the stages that make it
+    spread: Any  # a `Lanes` whenever the tile has several runs, even if they are all alike
+
+
+class Stacked(NamedTuple):
+    """Arrays with an axis of marks in front of everything, even of a leading run axis."""
+
+    records: PyTree
+
+
+class Stage(NamedTuple):
+    function: Callable[..., PyTree]  # of a tile and `options`
+    options: tuple[Any, ...] = ()
+    block: tuple[int, int] | None = None  # the batches, and the rows in each, of a block that it is fed
+    totals: Stage | None = None  # the stage whose sum over all blocks it is fed
+    verifies: bool = False  # whether it is fed the state of the second-order test
+
+
+class Stages(NamedTuple):
+    advance: Stage  # first, since it takes longest to compile
+    begin: Stage
+    conclude: Stage | None
+    review: Stage | None = None  # when a check needs a pass over streamed data
+    verify: Stage | None = None
+
+    @property
+    def all(self) -> list[Stage]:
+        return [stage for main in self if main for stage in (main.totals, main) if stage]
+
+
+def can_share_passes(problem: Problem) -> bool:
+    """Whether the totals of a pass could stand in for the data, at the end and in any full-batch step."""
+    form = problem.form
+    if problem.data is None or problem.streamed or form.pass_chunk is None or form.has_aux:
+        return False
+    losses = filter(None, (problem.loss, problem.reported_loss))
+    splits = [loss.split_of(Inputs([], None), problem.data, form.pass_chunk, gradient=True) for loss in losses]
+    if any(each and each.split.pullbacks > 1 for each in splits):  # it takes more than one pass
+        return False
+    checks_by_pass = problem.replace(data=Streamed.like(problem.data)).reviews_by_pass
+    measures_data = bool(problem.metrics) and problem.val_data is None
+    return not checks_by_pass and not measures_data and (form.sampler is not None or problem.knows_loss)
+
+
+def stages_of(job: Job, shares_passes: bool) -> Stages:
+    problem, form, source = job.problem, job.problem.form, job.source
+    measured = needs_final_pass(problem)
+    verifying = Stage(_verify, verifies=True) if problem.verifies else None
+    if source is None and not shares_passes:
+        return Stages(Stage(_advance), BEGIN, Stage(_conclude) if measured else None, verify=verifying)
+
+    def blocks_of(sampler: Sampler) -> tuple[int, int] | None:
+        return (source.block_length(sampler), sampler.batch_size) if source else None
+
+    def after_pass(function: Callable[[Tile], PyTree], point: Callable[..., passes.Pass]) -> Stage:
+        sums = Stage(_add_up, (point,), blocks_of(job.pass_order.sampler) if source else None)
+        return Stage(_with_totals, (function, point), totals=sums)
+
+    if form.sampler is None:
+        advance = after_pass(_advance, passes.for_step)
+    else:
+        advance = Stage(_advance, block=blocks_of(form.sampler))
+    reads = not problem.knows_loss or form.has_aux or form.keep
+    concluding = after_pass(_conclude, passes.for_report) if reads else Stage(_conclude)
+    reviewing = after_pass(_review, passes.for_review) if problem.reviews_by_pass else None
+    if verifying and source:
+        sums = Stage(_add_up_for_test, block=blocks_of(job.pass_order.sampler), verifies=True)
+        verifying = verifying._replace(totals=sums)
+    return Stages(advance, BEGIN, concluding if measured else None, reviewing, verifying)
+
+
+def _begin(tile: Tile) -> PyTree:
+    return tile.loop.lift(lambda problem, origin, _: begin(problem, origin))(
+        tile.loop.problem, tile.origin, tile.spread
+    )
+
+
+def _advance(tile: Tile) -> PyTree:
+    """The runs, their records, and the number of steps taken."""
+    _, clock, until, count, marks = tile.controls
+    (run, reached), records = tile.loop.advance(tile.run, clock, until, marks, count)
+    return run, Stacked(records), reached - clock
+
+
+def _conclude(tile: Tile) -> PyTree:
+    return tile.loop.lift(conclude)(tile.loop.problem, tile.run)
+
+
+def _verify(tile: Tile) -> PyTree:
+    """The runs and the state of their test, after at most `count` more evaluations."""
+    loop, evaluations = tile.loop, tile.controls.count
+    return loop.fuse(lambda pair: verify(loop.problem, pair[0], pair[1], evaluations, loop.lift))(
+        (tile.run, tile.verification)
+    )
+
+
+def _review(tile: Tile) -> PyTree:
+    """The check that is due at this step, or with `until` set the one that a run gets as it ends."""
+
+    def check(problem: Problem, run: Run) -> Run:
+        return review(problem, run, last_review_due(problem, run) == (tile.controls.until > 0))
+
+    return tile.loop.lift(check)(tile.loop.problem, tile.run)
+
+
+def _add_up(tile: Tile, point: Callable[..., passes.Pass]) -> PyTree:
+    def add_up(problem: Problem, run: Run) -> PyTree:
+        _, clock, first_row, chunks, _ = tile.controls
+        return passes.block_totals(problem, point(problem, run, clock).sums, first_row, chunks)
+
+    return tile.loop.lift(add_up)(tile.loop.problem, tile.run)
+
+
+def _add_up_for_test(tile: Tile) -> PyTree:
+    def add_up(problem: Problem, run: Run, state: Any) -> PyTree:
+        _, _, first_row, chunks, _ = tile.controls
+        return passes.block_totals(problem, next_request(problem, run, state).sums, first_row, chunks)
+
+    return tile.loop.lift(add_up)(tile.loop.problem, tile.run, tile.verification)
+
+
+def _with_totals(tile: Tile, function: Callable[[Tile], PyTree], point: Callable[..., passes.Pass]) -> PyTree:
+    """`function`, with the sums of a pass turned into the losses and gradient that they give."""
+
+    def finished(problem: Problem, run: Run) -> PyTree:
+        return point(problem, run, tile.controls.clock).finished(problem.data.totals)
+
+    problem = tile.loop.problem
+    data = problem.data.replace(totals=tile.loop.lift(finished)(problem, tile.run))
+    return function(tile._replace(loop=dataclasses.replace(tile.loop, problem=problem.replace(data=data))))
+
+
+BEGIN = Stage(_begin)

@@ -1,0 +1,1 @@
+"""From a call's arguments and axes to checked, traced groups of runs."""

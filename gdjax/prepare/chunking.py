@@ -1,0 +1,202 @@
+"""Decides how rows are split into chunks, and traces the loss for every shape that this gives it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gdjax.compile.cost import Cost
+from gdjax.compile.plan import CACHE_BYTES
+from gdjax.core.tracing import Traced
+from gdjax.data.batches import Batches
+from gdjax.data.chunks import chunk_sizes, even_chunk, rows_of
+from gdjax.data.sampling import Sampler
+from gdjax.data.source import Source
+from gdjax.prepare import settings
+from gdjax.prepare.call import Call
+from gdjax.prepare.functions import Args, Dynamic, Signature, batch_like, scalar_loss
+from gdjax.prepare.tracer import LossTracer
+from gdjax.prepare.warnings import warn_if_flat, warn_of_broadcast, warn_of_stored_keys
+from gdjax.pytree import PyTree, one_run, tree_bytes
+from gdjax.run.objective import Loss, batch_name
+from gdjax.split.row_axis import Coupled
+
+PASS_ROWS, PASS_ENTRIES = 2048, 2**19  # in one chunk of a minibatch run's pass over all its data
+WHOLE_PASS_BYTES = 2**32  # of intermediate values, up to which a loss that cannot be split is given all its rows
+WHOLE_STREAM_BYTES = 2**28  # of streamed data, likewise
+
+
+class Rows(NamedTuple):
+    """A call's data. If it is streamed, `data` is a few rows of it."""
+
+    data: PyTree
+    val_data: PyTree
+    length: int | None
+    sampler: Sampler | None
+    source: Source | None
+
+    @property
+    def val_length(self) -> int | None:
+        return None if self.val_data is None else rows_of(one_run(self.val_data))
+
+    @property
+    def step_sizes(self) -> list[Any]:
+        return [self.sampler.batch_size, self.sampler.short_size] if self.sampler else [self.length]
+
+
+class Splitting(NamedTuple):
+    loss: Loss
+    reported_loss: Loss | None
+    reporting: Signature
+    chunk: int | None
+    pass_chunk: int | None
+    val_chunk: int | None
+
+
+def split_loss(call: Call, rows: Rows, signature: Signature, dynamic: Dynamic) -> Splitting:
+    function = scalar_loss(call.loss, call.has_aux)
+    reduction = settings.one_of("reduction", call.reduction, ("mean", "sum"))
+    chunk, step_sizes = settings.optional_count(call, "chunk_size"), [size for size in rows.step_sizes if size]
+    if chunk is not None and step_sizes and chunk < step_sizes[0]:
+        chunk = _cached_chunk(rows.data, chunk, signature.x)
+    at_once = min(step_sizes[0], chunk or step_sizes[0]) if step_sizes else 0
+    training = reporting = LossTracer(function, signature, batch_like(rows.data, at_once))
+    parameters = len(jax.tree.leaves(signature.x))
+    warn_if_flat(training.first, parameters)
+    warn_of_stored_keys(training.first, signature.skeleton, parameters)
+    if call.eval_args:
+        evaluating = dataclasses.replace(signature, args=Args({**(call.args or {}), **call.eval_args}, dynamic))
+        reporting = LossTracer(function, evaluating, batch_like(rows.data, at_once))
+    pass_chunk = val_chunk = None
+    if rows.length:
+        if at_once < rows.length:
+            reporting.check_reduction(batch_like(rows.data, rows.length), at_once, reduction)
+        for size in step_sizes:
+            training.add_step(batch_like(rows.data, size), chunk)
+        passes = _Passes(call, rows, chunk, training, reporting)
+        pass_chunk, val_chunk = passes.over_data(), passes.over_val_data()
+    for tracer in (training, reporting):
+        warn_of_broadcast(tracer.called, parameters)
+    reported = None if reporting is training else reporting.loss(reduction)
+    return Splitting(training.loss(reduction), reported, reporting.signature, chunk, pass_chunk, val_chunk)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Passes:
+    """Prepares the losses for passes over all the rows, and chooses how many to take at once."""
+
+    call: Call
+    rows: Rows
+    asked: int | None  # chunk_size
+    training: LossTracer
+    reporting: LossTracer
+
+    def over_data(self) -> int | None:
+        rows, source = self.rows, self.rows.source
+        assert rows.length is not None
+        data = batch_like(rows.data, rows.length)
+        chunk = source.batch_size if isinstance(source, Batches) else self._chunk(rows.length)
+        # With noise, eval_args apply to every pass. Without it, the gradient is tested on the loss that trains.
+        trains = self.training is not self.reporting and not (self.call.has_key and rows.sampler)
+        tracers = [self.reporting, self.training] if trains else [self.reporting]
+
+        def split(chunk: int) -> None:
+            for tracer in tracers:
+                tracer.add_split(data, chunk, gradient=True, streamed=source is not None)
+            if self.call.has_aux:
+                self.reporting.add_split(data, chunk, with_aux=True, streamed=source is not None)
+
+        chunk = self._prepared(data, chunk, tracers, split, source is not None)
+        # The engine estimates the cost of a pass from the trace that it finds under the name of a chunk.
+        name = batch_name(data, min(rows.length, chunk or rows.length))
+        self.training.traces.setdefault(name, Traced(self.reporting.pass_code(data, chunk), []))
+        return chunk if source is None else chunk or rows.length
+
+    def over_val_data(self) -> int | None:
+        if not (length := self.rows.val_length):
+            return None
+        data = batch_like(self.rows.val_data, length)
+        return self._prepared(
+            data, self._chunk(length), [self.reporting], lambda chunk: self.reporting.add_split(data, chunk), False
+        )
+
+    def _chunk(self, length: int) -> int | None:
+        if self.asked or self.rows.sampler is None:
+            return self.asked
+        return even_chunk(length, _pass_rows(self.rows.data, self.rows.sampler.batch_size, self.training))
+
+    def _prepared(
+        self, data: PyTree, chunk: int | None, tracers: list[LossTracer], split: Any, streamed: bool
+    ) -> int | None:
+        """`chunk` if `split` succeeds with it, and None if the rows are taken whole instead."""
+        if chunk is not None and chunk < rows_of(data):
+            before = [(dict(tracer.traces), dict(tracer.splits)) for tracer in tracers]
+            try:
+                split(chunk)
+                return chunk
+            except Coupled as error:
+                for tracer, kept in zip(tracers, before):
+                    tracer.traces, tracer.splits = kept
+                if not all(_fits_whole(tracer, data, streamed) for tracer in tracers):
+                    return self._averaged(data, chunk, tracers, str(error))
+            chunk = None
+        for tracer in tracers:
+            tracer.add_call(data)
+        return chunk
+
+    def _averaged(self, data: PyTree, chunk: int, tracers: list[LossTracer], reason: str) -> int:
+        """A minibatch run may ask for the mean of its chunks' losses where the loss of all the rows is out of reach."""
+        sampler, reduction = self.rows.sampler, self.call.reduction
+        fault = f"The loss {reason}, so it needs all {rows_of(data):,} rows at once, and they are too many."
+        if sampler is None:
+            raise ValueError(f"{fault} Rewrite it with sums or means over rows, or pass fewer rows.")
+        if self.asked is None or self.asked < sampler.batch_size:
+            raise ValueError(
+                f"{fault} Pass chunk_size={sampler.batch_size}, or more, to report the {reduction} of the losses of "
+                "chunks of that size instead."
+            )
+        for tracer in tracers:
+            for size in chunk_sizes(rows_of(data), chunk):
+                tracer.add_call(batch_like(data, size))
+        auxes = [jax.tree.leaves(self.reporting.traced(batch_like(data, n)).shapes[1]) for n in (chunk, chunk + 1)]
+        if any(a != b or reduction == "sum" or not jnp.issubdtype(a.dtype, jnp.inexact) for a, b in zip(*auxes)):
+            raise ValueError(f"{fault} Only means over rows can be taken from chunks, so return those in aux.")
+        warnings.warn(
+            f"{fault} What is reported is the {reduction} of the losses of chunks of {chunk:,}.", stacklevel=2
+        )
+        return chunk
+
+
+def _fits_whole(tracer: LossTracer, data: PyTree, streamed: bool) -> bool:
+    if streamed and tree_bytes(data) > WHOLE_STREAM_BYTES:
+        return False
+    try:
+        jaxpr = tracer.of_rows(data).whole.code.jaxpr
+    except Coupled:
+        return False
+    return Cost().add(jaxpr, [True] * len(jaxpr.invars)).scratch <= WHOLE_PASS_BYTES
+
+
+def _cached_chunk(data: PyTree, chunk: int, x: PyTree) -> int:
+    """A small model's pass is bound by reading its rows, which is quicker if a chunk stays in a core's cache."""
+    if jax.default_backend() != "cpu" or tree_bytes(x) > CACHE_BYTES // 64:
+        return chunk
+    # XLA would split the copy of a larger chunk over cores, which costs more than it saves.
+    return even_chunk(chunk, max(256, CACHE_BYTES // 2 // max(1, tree_bytes(batch_like(data, 1)))))
+
+
+def _pass_rows(data: PyTree, batch_size: int, tracer: LossTracer) -> int:
+    """The most rows that a minibatch run's pass over its data takes at once."""
+    leaves, code, x = jax.tree.leaves(one_run(data)), tracer.first.code, tracer.signature.x
+    rows = min(PASS_ROWS, PASS_ENTRIES // max(1, sum(math.prod(leaf.shape[1:]) for leaf in leaves)))
+    if jax.default_backend() == "cpu":
+        # What the loss makes of them should stay in the cache, unless large weights would then be read too often.
+        batch = [var for var, source in zip(code.arguments, tracer.sources) if source == "rows"]
+        scratch = Cost().add(code.jaxpr, code.flags(batch)).scratch
+        rows = min(rows, max(2 * CACHE_BYTES, 4 * tree_bytes(x)) * batch_size // max(1, scratch))
+    return max(batch_size, _cached_chunk(data, max(1, rows), x))

@@ -1,0 +1,176 @@
+"""Where each run of a sweep stands on each axis."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gdjax.prepare.axis import Axis
+from gdjax.prepare.expand import Cell
+from gdjax.run.job import Job, dims_of
+
+ABSENT = -1  # the code of a run that an axis does not apply to
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Coordinates(Mapping[str, np.ndarray]):
+    """A mapping from each axis's name to its label for every run: NaN or None where the axis does not apply."""
+
+    labels: dict[str, np.ndarray]
+    codes: dict[str, np.ndarray]  # into `labels`, for every run
+    dims: dict[str, str]
+    objective: frozenset[str]  # the axes along which the loss is another function
+    runs: int
+    numbered: frozenset[str]  # the axes whose labels only count their values: seeds, folds, starts
+    restarts: frozenset[str]  # the axes that choose the start
+    rivals: frozenset[str] = frozenset()  # the axes along which val_loss is another function
+
+    @classmethod
+    def of(cls, cells: Sequence[Cell], jobs: Sequence[Job]) -> Coordinates:
+        """For the runs of each job in turn."""
+        labels, codes, dims = {}, {}, {}
+        for name in sorted(dict.fromkeys(name for cell in cells for name in cell.axes), key="seed".__eq__):
+            axes = {id(axis): axis for cell in cells if (axis := cell.axes.get(name)) is not None}
+            firsts = dict(zip(axes, np.cumsum([0, *map(len, axes.values())]).tolist()))
+            pieces = [axis.labels for axis in axes.values()]
+            labels[name] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+            dims[name] = next(iter(axes.values())).dim
+            each = [(cell.axes.get(name), job) for cell, job in zip(cells, jobs)]
+            codes[name] = np.concatenate(
+                [
+                    np.full(job.runs, ABSENT, np.int32) if a is None else job.places[a.dim] + firsts[id(a)]
+                    for a, job in each
+                ]
+            )
+        objective = frozenset().union(*(cell.objective for cell in cells))
+        numbered = frozenset(name for cell in cells for name, axis in cell.axes.items() if _is_numbered(axis))
+        moved = {dim for job in jobs for dim in (["seed"] if job.origin.draw else dims_of(job.origin.arrays))}
+        restarts = frozenset(name for name, dim in dims.items() if dim in moved)
+        return cls(labels, codes, dims, objective, sum(job.runs for job in jobs), numbered, restarts)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        self._require(name)
+        labels, codes = self.labels[name], self.codes[name]
+        if codes.min(initial=0) == ABSENT:
+            numeric = labels.dtype.kind in "iuf"
+            blank = np.array([np.nan], np.result_type(labels, np.float32)) if numeric else np.array([None])
+            labels = np.concatenate([labels, blank])
+        return labels[codes]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.labels
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.labels)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def at(self, run: int) -> dict[str, Any]:
+        return {
+            name: plain(self.labels[name][codes[run]]) for name, codes in self.codes.items() if codes[run] != ABSENT
+        }
+
+    def take(self, runs: np.ndarray) -> Coordinates:
+        return dataclasses.replace(self, codes={name: c[runs] for name, c in self.codes.items()}, runs=len(runs))
+
+    def levels(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct labels that these runs have on an axis, and each run's place among them, or ABSENT.
+
+        Numbers rise, and other labels keep their order. Nested axes of one name may share a label.
+        """
+        self._require(name)
+        labels, codes = self.labels[name], self.codes[name]
+        used = np.flatnonzero(np.bincount(codes + 1)[1:])
+        if labels.dtype == object:
+            seen: dict[Any, int] = {}
+            places = np.array([seen.setdefault(label, len(seen)) for label in labels[used]], int)
+            distinct = np.fromiter(seen, object, len(seen))
+        else:
+            distinct, places = np.unique(labels[used], return_inverse=True)
+        lookup = np.full(len(labels) + 1, ABSENT)
+        lookup[used] = places
+        return distinct, lookup[codes]
+
+    def is_quantity(self, name: str) -> bool:
+        """Whether an axis's labels are sizes, so that one can lie beyond another."""
+        return self.labels[name].dtype.kind in "iuf" and name not in self.numbered
+
+    def varying(self) -> list[str]:
+        return [name for name, codes in self.codes.items() if self.runs and np.ptp(codes)]
+
+    def kinds(self) -> list[str]:
+        """The axes that vary and choose between things, such as rules, and not between sizes or draws."""
+        return [name for name in self.varying() if not self.is_quantity(name) and name not in self.numbered]
+
+    def families(self, names: Sequence[str]) -> np.ndarray:
+        """Like `groups`, but by label: two trials that drew the same value are of one family."""
+        levels = {name: self.levels(name) for name in names}
+        labels, codes = ({name: pair[side] for name, pair in levels.items()} for side in (0, 1))
+        return dataclasses.replace(self, labels=labels, codes=codes).groups(names)
+
+    def named(self, names: str | Iterable[str] | None) -> list[str]:
+        """The axes that `names` mean, with those that move with them. "seed" may be missing."""
+        wanted = [names] if isinstance(names, str) else list(names or ())
+        for name in wanted:
+            if name != "seed" and name not in self.dims and name not in self.dims.values():
+                raise ValueError(f"There is no axis {name!r}, only {', '.join(map(repr, self))}.")
+        return [name for name, dim in self.dims.items() if dim in {self.dims.get(w, w) for w in wanted}]
+
+    def groups(self, names: Iterable[str]) -> np.ndarray:
+        """A number for each run: the same where they agree on these axes, and rising in the table's order."""
+        ids = np.zeros(self.runs, np.int64)
+        for name in names:
+            size = len(self.labels[name]) + 1
+            if int(ids.max(initial=0)) * size >= 2**62:
+                ids = np.unique(ids, return_inverse=True)[1]
+            ids = ids * size + self.codes[name] + 1
+        return ids
+
+    def matching(self, name: str, wanted: Any) -> np.ndarray:
+        """Which runs have this label, or one of a list of labels. Floats match to one part in a million."""
+        self._require(name)
+        labels, hits = self.labels[name], np.zeros(len(self.labels[name]) + 1, bool)
+        several = isinstance(wanted, list | range) or getattr(wanted, "ndim", 0) > 0
+        for value in wanted if several else [wanted]:
+            if not (found := _equal(labels, value)).any():
+                known = ", ".join(repr(plain(label)) for label in labels[:12]) + ", ..." * (len(labels) > 12)
+                raise KeyError(f"The axis {name!r} has no value {value!r}. It has {known}.")
+            hits[:-1] |= found
+        return hits[self.codes[name]]
+
+    def _require(self, name: str) -> None:
+        if name not in self.labels:
+            raise KeyError(f"There is no axis {name!r}, only {', '.join(map(repr, self))}.")
+
+
+def _is_numbered(axis: Axis) -> bool:
+    if axis.name == "seed" or axis.labels.dtype.kind != "i" or axis.labels[0] != 0:
+        return axis.name == "seed"
+    if axis.entries is None:
+        return axis.stack is not axis.labels
+    return np.array_equal(axis.labels, np.arange(len(axis))) and not all(isinstance(e, int) for e in axis.entries)
+
+
+def plain(label: Any) -> Any:
+    """As a Python value. A float32 becomes its shortest decimal, so that 0.01 reads 0.01."""
+    if isinstance(label, np.floating):
+        return float(str(label))
+    return label.item() if isinstance(label, np.generic) else label
+
+
+def _equal(labels: np.ndarray, value: Any) -> np.ndarray:
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if labels.dtype == object:
+        return np.array([_close(a, value) if isinstance(a, float) else a == value for a in labels], bool)
+    return _close(labels, value) if labels.dtype.kind == "f" else (labels == value) & isinstance(value, int | float)
+
+
+def _close(labels: Any, value: Any) -> Any:
+    return np.isclose(labels, value if isinstance(value, int | float) else np.nan, rtol=1e-6, atol=0)

@@ -1,0 +1,175 @@
+"""Expands a call's axes into cells: groups of runs that differ only in numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gdjax.data.arrays import as_arrays, check_indexes, is_listed_array, to_numpy
+from gdjax.data.frames import index_of
+from gdjax.data.source import Source
+from gdjax.prepare.axis import Axis
+from gdjax.prepare.call import Call
+from gdjax.prepare.functions import Dynamic
+from gdjax.prepare.occurrences import Occurrence, Role, first_in, first_in_call, is_penalty, plain_leaves
+from gdjax.prepare.sources import clean_data, collected, with_sources
+from gdjax.pytree import Column, PyTree, is_key
+
+MAX_RUNS, MAX_CELLS = 100_000_000, 10_000
+
+
+class Cell(NamedTuple):
+    call: Call  # with a `Column` wherever its runs differ
+    choices: dict[str, np.ndarray]  # the places along each dimension; there is a run for every combination
+    axes: dict[str, Axis]
+    objective: frozenset[str]  # the axes along which the reported loss is another function
+    arguments: frozenset[tuple[str, str]] = frozenset()  # each axis's name, with each argument that it stands in
+
+
+def cells_of(call: Call, dynamic: Dynamic) -> list[Cell]:
+    call, cells, runs = with_sources(call), [], 0
+    if (
+        call.data is not None
+        and not isinstance(call.data, Source)
+        and not first_in((call.data, call.val_data), Role.DATA)
+    ):
+        data, val_data, _ = clean_data(call)  # once, so that the cells share one copy
+        call = call._replace(data=data, val_data=val_data)
+    for cell in _expanded(Cell(call, {}, {}, frozenset()), dynamic):
+        cells.append(cell)
+        if (runs := runs + math.prod(map(len, cell.choices.values()))) > MAX_RUNS:
+            sizes = " x ".join(f"{name} ({len(axis):,})" for name, axis in cell.axes.items())
+            raise MemoryError(
+                f"The axes {sizes} make at least {runs:,} runs, and the limit is {MAX_RUNS:,}. Use fewer values, "
+                "or give the axes one dim= so that they move together."
+            )
+        if len(cells) > MAX_CELLS:
+            raise ValueError(
+                f"The axes {', '.join(cell.axes)} make over {MAX_CELLS:,} different programs, each to be compiled. "
+                "Use fewer values on the axes that change shapes, functions or whole-number settings."
+            )
+    return cells
+
+
+def _expanded(cell: Cell, dynamic: Dynamic) -> Iterator[Cell]:
+    found = first_in_call(cell.call)
+    if found is None:
+        yield cell
+        return
+    axis = found.axis
+    _check_fits(axis, cell)
+    objective = cell.objective | ({axis.name} if _changes_objective(found, cell.call) else set())
+    arguments = cell.arguments | {(axis.name, found.argument)}
+    for places, value in _classes(found, cell.choices.get(axis.dim, np.arange(len(axis))), dynamic):
+        choices, axes = cell.choices | {axis.dim: places}, cell.axes | {axis.name: axis}
+        yield from _expanded(Cell(found.put(value), choices, axes, objective, arguments), dynamic)
+
+
+def _check_fits(axis: Axis, cell: Cell) -> None:
+    for other in cell.axes.values():
+        if other.name == axis.name and not axis.same_as(other):
+            raise ValueError(
+                f"Two different axes are named {axis.name!r}. Rename one, or use one Axis object in both places."
+            )
+        if other.dim == axis.dim and len(other) != len(axis):
+            raise ValueError(
+                f"The axes {other.name!r} and {axis.name!r} move together along {axis.dim!r}, but have {len(other)} "
+                f"and {len(axis)} values."
+            )
+
+
+def _changes_objective(found: Occurrence, call: Call) -> bool:
+    if found.argument == "args" and isinstance(call.args, dict) and isinstance(call.eval_args, dict):
+        reported = {name: value for name, value in call.args.items() if name not in call.eval_args}
+        return any(leaf is found.axis for leaf in jax.tree.leaves(reported))
+    if found.argument == "rule" and not found.in_penalty:
+        entries = found.axis.entries or ()
+        return len({repr([*filter(is_penalty, jax.tree.leaves(e, is_leaf=is_penalty))]) for e in entries}) > 1
+    return found.in_penalty or found.argument in ("loss", "args", "eval_args", "data")
+
+
+def _classes(found: Occurrence, places: np.ndarray, dynamic: Dynamic) -> Iterator[tuple[np.ndarray, Any]]:
+    """Splits `places` into those that can share a program, each with the value that stands for them all."""
+    axis, role = found.axis, found.role
+    if axis.entries is None and all(_vectorizes(leaf, role, dynamic) for leaf in _stacked_examples(axis)):
+        index = np.arange(len(axis))
+
+        def column(leaf: Any) -> Any:
+            return Column(leaf, axis.dim, index, _example(leaf, axis)) if hasattr(leaf, "shape") else leaf
+
+        yield places, jax.tree.map(column, axis.stack)
+        return
+    classes: dict[Hashable, list[tuple[int, Any]]] = {}
+    for place in places.tolist():
+        entry = collected(axis.entry(place)) if role in (Role.START, Role.DATA, Role.ARGS) else axis.entry(place)
+        if first_in(entry, role):
+            classes[place] = [(place, entry)]
+            continue
+        if isinstance(entry, Source):
+            raise TypeError(f"Axis {axis.name!r} holds streamed data. Make one sweep for each source.")
+        if role is Role.DATA:
+            name = f"{found.argument} (in axis {axis.name!r})"
+            if any(index_of(leaf) is not None for leaf in jax.tree.leaves(entry, is_listed_array)):
+                check_indexes(getattr(found.put(entry), found.argument), name)
+            entry = as_arrays(entry, name)
+        classes.setdefault(_signature(entry, role, dynamic), []).append((place, entry))
+    for members in classes.values():
+        chosen, entries = np.array([place for place, _ in members]), [entry for _, entry in members]
+        yield chosen, entries[0] if len(entries) == 1 else _stacked(entries, chosen, axis, role, dynamic)
+
+
+def _stacked_examples(axis: Axis) -> list[Any]:
+    return [_example(leaf, axis) for leaf in jax.tree.leaves(axis.stack) if hasattr(leaf, "shape")]
+
+
+def _example(stack: Any, axis: Axis) -> Any:
+    """An axis of plain numbers stands for Python numbers, but a start's floats keep their dtype."""
+    plain = stack is axis.labels and stack.dtype in (bool, np.int32, np.int64, np.float32, np.float64)
+    return stack[0].item() if plain else stack[0]
+
+
+def _vectorizes(leaf: Any, role: Role, dynamic: Dynamic) -> bool:
+    if role is Role.ARGS:
+        return dynamic.takes(leaf, swept=True)
+    if role is Role.STATIC or isinstance(leaf, bool | str):
+        return False
+    return hasattr(leaf, "shape") or (isinstance(leaf, int | float | complex) and role is not Role.MODEL)
+
+
+def _flattened(entry: PyTree, role: Role, dynamic: Dynamic) -> tuple[list[Any], list[bool], Any]:
+    leaves, treedef = jax.tree.flatten(entry)
+    if role is Role.START and not jax.tree_util.all_leaves(plain_leaves(entry)):
+        role = Role.MODEL
+    return leaves, [_vectorizes(leaf, role, dynamic) for leaf in leaves], treedef
+
+
+def _signature(entry: PyTree, role: Role, dynamic: Dynamic) -> Hashable:
+    def describe(leaf: Any, vectorizes: bool) -> Any:
+        if not vectorizes:
+            return (type(leaf), leaf) if isinstance(leaf, int | float | str | np.generic) else id(leaf)
+        if hasattr(leaf, "shape"):
+            return leaf.shape, str(getattr(leaf, "dtype", ""))
+        return type(leaf) if role is Role.ARGS else ()
+
+    leaves, flags, treedef = _flattened(entry, role, dynamic)
+    return treedef, tuple(map(describe, leaves, flags))
+
+
+def _stacked(entries: list[PyTree], places: np.ndarray, axis: Axis, role: Role, dynamic: Dynamic) -> PyTree:
+    _, flags, treedef = _flattened(entries[0], role, dynamic)
+    index = np.zeros(len(axis), int)
+    index[places] = np.arange(len(places))
+
+    def column(vectorizes: bool, leaves: tuple[Any, ...]) -> Any:
+        if not vectorizes or all(leaf is leaves[0] for leaf in leaves):
+            return leaves[0]
+        values = (
+            jax.numpy.stack(leaves) if is_key(leaves[0]) else np.stack([to_numpy(leaf, axis.name) for leaf in leaves])
+        )
+        return Column(values, axis.dim, index, leaves[0] if hasattr(leaves[0], "shape") else values[0].item())
+
+    return treedef.unflatten(map(column, flags, zip(*map(jax.tree.leaves, entries))))

@@ -1,0 +1,114 @@
+"""Collects the traces and splits of one loss, for each shape of data that it will meet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from gdjax.core.tracing import Code, Traced
+from gdjax.data.chunks import rows_of
+from gdjax.prepare.functions import Signature, batch_like
+from gdjax.pytree import PyTree
+from gdjax.run.objective import Loss, batch_name, split_name
+from gdjax.run.split import Split, part_name
+from gdjax.split.row_axis import Coupled
+from gdjax.split.statistics import RowFunction
+
+
+class LossTracer:
+    """`batch` is the first shape that `function` is called on. Data is given by its shapes throughout."""
+
+    def __init__(self, function: Callable[..., Any], signature: Signature, batch: PyTree) -> None:
+        self.function, self.signature = function, signature
+        groups = signature.x, signature.riders, batch, signature.args.shapes, signature.key
+        names = "x", "", "rows", "", "key"
+        self.sources = tuple(name for name, group in zip(names, groups) for _ in jax.tree.leaves(group))
+        self.called: dict[str, Traced] = {}  # every trace of the function itself
+        self.traces: dict[str, Traced] = {}  # what the `Loss` evaluates
+        self.splits: dict[str, Split] = {}
+        self._row_functions: dict[str, RowFunction] = {}
+        self.first = self.add_call(batch)
+
+    def loss(self, reduction: str) -> Loss:
+        return Loss(self.traces, self.signature.args.arrays, reduction, tuple(self.splits.values()))
+
+    def traced(self, batch: PyTree) -> Traced:
+        if (name := batch_name(batch)) not in self.called:
+            # One shape shows an edited derivative.
+            differentiated = not self.called or self.first.gradient is not None
+            try:
+                self.called[name] = self.signature.trace(self.function, batch, differentiated)
+            except Exception as error:
+                if self.called:
+                    error.add_note(
+                        f"The loss works on the first shape of batch, but not on {name}. It must take any number "
+                        "of rows: it is also given an epoch's short last batch, and all the data."
+                    )
+                elif isinstance(error, TypeError):
+                    error.add_note(_how_it_is_called(self.signature, batch))
+                raise
+        return self.called[name]
+
+    def of_rows(self, data: PyTree) -> RowFunction:
+        function = RowFunction(
+            lambda rows: self.traced(batch_like(data, rows)), rows_of(data), self.sources, self.first
+        )
+        return self._row_functions.setdefault(batch_name(data), function)
+
+    def add_call(self, batch: PyTree) -> Traced:
+        """Prepares for one call on all of `batch`."""
+        traced = self.traces[batch_name(batch)] = self.traced(batch)
+        return traced
+
+    def add_step(self, batch: PyTree, chunk: int | None) -> None:
+        """Prepares for the gradient on `batch`, from at most `chunk` rows at a time."""
+        if batch is None or chunk is None or rows_of(batch) <= chunk:
+            self.add_call(batch)
+            return
+        try:
+            self.add_split(batch, chunk, gradient=True)
+        except Coupled as error:
+            raise ValueError(
+                f"The loss {error}, so chunk_size would change its gradient. Leave that out, or rewrite the loss with "
+                "sums or means over rows."
+            ) from None
+
+    def add_split(
+        self, data: PyTree, chunk: int, with_aux: bool = False, gradient: bool = False, streamed: bool = False
+    ) -> None:
+        """Prepares for the loss on `data` in chunks, or raises `Coupled`."""
+        name = split_name(data, chunk, with_aux)
+        if name not in self.splits:
+            self.splits[name], parts = self.of_rows(data).split(chunk, name, with_aux, gradient)
+            self.traces |= parts
+        split = self.splits[name]
+        if streamed and (not split.adds_up or (gradient and split.roles is None)):
+            part = "has aux that needs" if with_aux else "needs"
+            raise Coupled(f"{part} more than the sums that one pass over streamed data gives")
+
+    def pass_code(self, data: PyTree, chunk: int | None) -> Code:
+        """What a pass over `data` computes on each chunk."""
+        name = batch_name(data, min(rows_of(data), chunk or rows_of(data)))
+        return (self.traces.get(part_name(split_name(data, chunk, False), 0, chunk)) or self.traces[name]).code
+
+    def check_reduction(self, data: PyTree, size: int, reduction: str) -> None:
+        """Raises if the operations of the loss show that it combines rows in the other way."""
+        if reduction == "mean" and self.of_rows(data).grows_with(1, size):
+            raise ValueError(
+                "reduction is 'mean', but the loss is a sum over rows. Pass reduction='sum', or take a mean."
+            )
+        if reduction == "sum" and self.of_rows(data).grows_with(0, size):
+            raise ValueError("reduction is 'sum', but the loss is not a sum over rows. Pass reduction='mean'.")
+
+
+def _how_it_is_called(signature: Signature, batch: PyTree) -> str:
+    names = [*signature.args.keywords(signature.args.shapes), *["key"] * (signature.key is not None)]
+    given = ", ".join(["params", *["batch"] * (batch is not None), *(f"{name}=..." for name in names)])
+    shapes = jax.tree.map(lambda like: f"{like.dtype}{list(like.shape)}", batch)
+    return (
+        f"gdjax calls loss({given}){'' if batch is None else f', where batch is {shapes}'}. A batch comes from data=, "
+        "other keywords from args=, and key= from has_key=True. For a table's columns by name, pass dict(table) "
+        "or, in polars, table.to_dict()."
+    )

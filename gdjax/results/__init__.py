@@ -1,0 +1,1 @@
+"""Executes groups of runs, and holds what became of them."""

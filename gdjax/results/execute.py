@@ -1,0 +1,87 @@
+"""Hands jobs to the engine, and returns what became of them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from gdjax.data.arrays import first_nonfinite
+from gdjax.engine.collect import harvest
+from gdjax.engine.group import Fleet
+from gdjax.engine.hosts import Team
+from gdjax.engine.progress import Progress
+from gdjax.engine.scheduler import Scheduler
+from gdjax.engine.workers import undebugged
+from gdjax.prepare.call import Execution
+from gdjax.run.job import Job
+from gdjax.run.metrics import ranking_metric
+from gdjax.run.result import Remarks, Result
+from gdjax.run.status import Status
+from gdjax.run.stopping import GradNorm, LossBelow, Plateau
+from gdjax.search.halving import Contest
+from gdjax.storage.checkpoint import Store
+
+T = TypeVar("T")
+
+
+class Executed(NamedTuple):
+    results: list[Result]  # one for each fleet
+    interrupted: bool
+
+    def deliver(self, answer: T) -> T:
+        """`answer`, unless Ctrl-C was pressed: then it goes with the exception."""
+        if not self.interrupted:
+            return answer
+        error: Any = KeyboardInterrupt("The work so far is in this exception's .partial.")
+        error.partial = answer
+        raise error
+
+
+@undebugged()
+def execute(fleets: Sequence[Fleet], execution: Execution, contest: Contest | None = None) -> Executed:
+    team, pruning = Team([fleet.job for fleet in fleets]), contest and contest.policy
+    team.require_same({"prune": repr(pruning), "checkpoint": execution.checkpoint is not None})
+    rungs = contest.rungs([fleet.job.budget for fleet in fleets]) if contest else []
+    progress = Progress(
+        fleets, execution.progress if team.rank == 0 else False, contest.expected_share if contest else 1
+    )
+    scheduler = Scheduler(fleets, team, execution.started, progress)
+    with contextlib.ExitStack() as stack:
+        for source in filter(None, (fleet.job.source for fleet in fleets)):
+            stack.callback(source.close)
+        store = Store(execution.checkpoint, team, pruning) if execution.checkpoint else None
+        if store:
+            stack.callback(store.close)
+        try:
+            scheduler.run(rungs, store)
+        except KeyboardInterrupt as error:  # while compiling, or for the second time
+            error.partial = None  # type: ignore[attr-defined]
+            raise
+        results = [harvest(fleet, halt) for fleet, halt in zip(fleets, scheduler.halts)]
+        results = [result.replace(remarks=_remarks(fleet.job, result)) for fleet, result in zip(fleets, results)]
+    return Executed(results, scheduler.interrupted)
+
+
+def _remarks(job: Job, result: Result) -> Remarks:
+    problem, limits, note = job.problem, {}, None
+    for criterion in problem.stop:
+        if isinstance(criterion, GradNorm) and isinstance(criterion.tol, float):
+            limits["grad_norm"] = f"(tolerance {criterion.tol:g})"
+        if isinstance(criterion, GradNorm):
+            passed = "the gradient's norm is within its tolerance"
+            limits[Status.CONVERGED.name] = f"a local minimum, or {passed}" if problem.verifies else passed
+        if isinstance(criterion, LossBelow) and isinstance(criterion.value, float):
+            limits["loss"] = f"(target {criterion.value:g})"
+        if isinstance(criterion, Plateau) and problem.form.noisy and len(problem.stop) == 1:
+            metric = criterion.metric or ranking_metric(None, dict(problem.form.signs))
+            limits[Status.STALLED.name] = f"{metric} had stopped improving"
+            limits[f"{Status.STALLED.name} advice"] = "to go further, raise the patience or lower the learning rate"
+    if np.any(result.status == Status.NONFINITE):
+        source = job.source
+        note = source.first_nonfinite(job.pass_order) if source else first_nonfinite(problem.data, "data")
+    if not note and result.val_loss is not None and not np.isfinite(result.val_loss).all():
+        note = first_nonfinite(problem.val_data, "val_data")
+    return Remarks(limits=limits, note=note or "")

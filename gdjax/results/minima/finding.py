@@ -1,0 +1,154 @@
+"""From a table of runs to its distinct minima: group, examine one run of each group, and group again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gdjax.compile.options import jit
+from gdjax.pytree import PyTree, as_number
+from gdjax.results.minima.clustering import leaders
+from gdjax.results.minima.curvature import REACH, examine
+from gdjax.results.minima.listing import Minima
+from gdjax.results.summary import typical_fall
+from gdjax.results.table import Table, rows_at
+from gdjax.run.job import Job
+from gdjax.run.status import Status
+from gdjax.search.ranking import objective_axis
+
+SETTLED = (Status.CONVERGED, Status.STALLED)
+SHORT, SADDLE = "stalled short of a stationary point", "at a saddle or a maximum"
+SINGULAR = "where the curvature is not finite"
+ROUNDING = 16  # machine epsilons, by which two computations of one loss may differ
+NEAR = 0.05  # relative distance, beyond which a Newton step is no guide
+INVARIANT_ROWS = 4096  # that a user's invariant is given at a time
+Invariant = Callable[[PyTree], PyTree] | None
+
+
+class Candidates(NamedTuple):
+    """The runs that stand for a group each and proved to be minima."""
+
+    run: np.ndarray
+    point: np.ndarray  # what runs are compared by
+    radius: np.ndarray
+    flat: np.ndarray
+    floor: np.ndarray  # the loss at the very bottom
+    doubt: np.ndarray  # of that loss
+    leeway: np.ndarray  # beyond which another loss clearly differs from it
+
+
+def find_minima(table: Table, tol: float | None, invariant: Invariant, again: Mapping[str, Any]) -> Minima:
+    if tol is not None:
+        tol = float(as_number("minima's tol", tol, lambda v: (v > 0) & (v < np.inf), "finite and above 0"))
+    if invariant is not None and not callable(invariant):
+        raise TypeError(f"invariant must be a function of the parameters, but is {invariant!r:.80}.")
+    if axis := objective_axis(table.coords, ()):
+        raise ValueError(
+            f"The loss is another function at each value of {axis!r}, so these runs share no minima. "
+            f"Select one first: runs.sel({axis}=...).minima()."
+        )
+    jobs, settled = table._recipe.jobs(again), np.isin(table.status, SETTLED)
+    left_out = {status.words: count for status, count in table.counts.items() if status not in SETTLED}
+    follows, found = np.full(len(table), -1), []
+    for part, runs, rows in table._pieces():
+        order = np.flatnonzero(settled[runs])
+        order = order[np.argsort(table.loss[runs[order]], kind="stable")]
+        if len(order):
+            params = rows_at(table._parts[part].result.params, rows[order])
+            candidates, follows[runs[order]], dropped = _screened(
+                table, jobs[part], runs[order], table._parts[part].in_job(rows[order]), params, tol, invariant
+            )
+            found.append(candidates)
+            left_out |= {reason: left_out.get(reason, 0) + count for reason, count in dropped.items() if count}
+    run, flat, number = _merged(table, found, by_loss=invariant is None)
+    of_run = number[follows]
+    counts = np.bincount(of_run[of_run >= 0], minlength=len(run))
+    return Minima(table.loss[run], counts, run, flat, of_run, left_out, table)
+
+
+def _screened(
+    table: Table, job: Job, runs: np.ndarray, rows: np.ndarray, params: PyTree, tol: float | None, invariant: Invariant
+) -> tuple[Candidates, np.ndarray, dict[str, int]]:
+    """For runs of one job, lowest first: the candidates, the one that each run follows or -1, and who was dropped."""
+    skeleton, eps = job.problem.form.skeleton, job.problem.form.skeleton.eps
+    default = 1e-6 if eps < 1e-12 else max(1e-3, 2 * eps)
+    tol, points, losses = tol or default, _described(params, invariant), table.loss[runs]
+    negligible = default**2 * typical_fall(table, losses[0])
+    # Only runs that surely agree are grouped before the curvature is known. The spread guards against an offset.
+    near = tol / 2 * np.minimum(abs(points), np.ptp(points, axis=0))
+    radii = np.c_[near, ROUNDING * eps * abs(losses) + negligible]
+    heads, group = np.unique(leaders(np.c_[points, losses], radii, rounds=4), return_inverse=True)
+    chosen = rows_at(params, heads)
+    riders = skeleton.riders(chosen)
+    verdict = examine(job, rows[heads], skeleton.trainable(chosen), riders)
+
+    loss = table.loss[runs[heads]].astype(float)
+    rounding = ROUNDING * eps * abs(loss)
+    converged = np.bincount(group, table.status[runs] == Status.CONVERGED) > 0
+    spent = (verdict.gain <= rounding) & (verdict.step <= NEAR)
+    at_zero = np.maximum(verdict.gain, abs(loss)) <= negligible  # where nothing may have a size to compare with
+    short = ~(converged | (verdict.step <= tol) | spent | at_zero)
+    if job.problem.verifies:  # along a flat direction only the run's own test has looked at the loss
+        short |= ~converged & verdict.flat & ~verdict.saddle
+    reasons = {SHORT: short & verdict.finite, SADDLE: verdict.saddle & ~short, SINGULAR: ~verdict.finite}
+    kept = verdict.finite & ~short & ~verdict.saddle
+    dropped = {reason: int(applies[group].sum()) for reason, applies in reasons.items()}
+
+    points = points[heads]
+    if invariant is None:
+        blank: list[Any] = [np.zeros_like(r) if jax.numpy.issubdtype(r.dtype, np.inexact) else r for r in riders]
+        remaining = _described(skeleton.join(verdict.blur, blank), None)
+    else:
+        remaining = REACH * abs(_described(skeleton.join(verdict.polished, riders), invariant) - points)
+        remaining += ROUNDING * eps * abs(points).max(axis=0)
+    radius = tol / 2 * abs(points) + np.nan_to_num(remaining, posinf=0)
+    doubt = rounding / 2 + verdict.gain + verdict.resolution
+    leeway = REACH * doubt + default / 8 * abs(loss) + negligible
+    candidates = Candidates(runs[heads], points, radius, verdict.flat, loss - verdict.gain, doubt, leeway)
+    return rows_at(candidates, kept), np.where(kept, runs[heads], -1)[group], dropped
+
+
+def _merged(table: Table, found: list[Candidates], by_loss: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each minimum's best run and whether it is flat; and for each candidate's run, the number of its minimum."""
+    number = np.full(len(table) + 1, -1)  # the last entry is for runs that follow no candidate
+    if not found:
+        return np.zeros(0, int), np.zeros(0, bool), number
+    if len({candidates.point.shape[1] for candidates in found}) > 1:
+        raise ValueError("These runs have parameters of different sizes, so they share no minima. Use sel first.")
+    every = Candidates(*map(np.concatenate, zip(*found)))
+    every = rows_at(every, np.argsort(table.loss[every.run], kind="stable"))
+    leader = np.arange(len(every.run))
+    if by_loss:
+        flat = np.flatnonzero(every.flat)
+        leader[flat] = flat[leaders(every.floor[flat, None], every.doubt[flat, None])]
+    rest = np.flatnonzero(leader == np.arange(len(leader)))
+    above = leader.copy()
+    above[rest] = rest[leaders(np.c_[every.point, every.floor][rest], np.c_[every.radius, every.leeway][rest])]
+    heads, number[every.run] = np.unique(above[leader], return_inverse=True)
+    return every.run[heads], every.flat[heads], number
+
+
+def _described(params: PyTree, invariant: Invariant) -> np.ndarray:
+    """A row of real numbers for each run: its parameters, or their invariant."""
+    leaves, treedef = jax.tree.flatten(params)
+    arrays = {place: leaf for place, leaf in enumerate(leaves) if hasattr(leaf, "shape")}
+    count = len(next(iter(arrays.values())))
+    if invariant is None:
+        return _as_rows([a for a in arrays.values() if jax.numpy.issubdtype(a.dtype, np.inexact)], count)
+
+    def of_one(own: dict[int, Any]) -> PyTree:
+        return invariant(jax.tree.unflatten(treedef, [own.get(place, leaf) for place, leaf in enumerate(leaves)]))
+
+    values = jax.tree.leaves(jit(lambda arrays: jax.lax.map(of_one, arrays, batch_size=INVARIANT_ROWS))(arrays))
+    if not sum(value.size for value in values):
+        raise ValueError("invariant must return at least one number.")
+    return _as_rows(values, count)
+
+
+def _as_rows(arrays: list[Any], count: int) -> np.ndarray:
+    flat = [np.asarray(array).reshape(count, -1) for array in arrays]
+    parts = [part for array in flat for part in ((array.real, array.imag) if np.iscomplexobj(array) else (array,))]
+    return np.hstack([part.astype(np.float64 if part.itemsize > 4 else np.float32, copy=False) for part in parts])

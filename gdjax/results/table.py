@@ -1,0 +1,261 @@
+"""A sweep's results as columns, to select from and to rank."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from gdjax.prepare.coordinates import Coordinates
+from gdjax.prepare.recipe import Recipe
+from gdjax.pytree import PyTree
+from gdjax.results.replay import Layout
+from gdjax.results.wording import counted
+from gdjax.run.result import Remarks, Result
+from gdjax.run.status import Status
+from gdjax.search.ranking import Standings, comparable_metric, costs_of, standings
+
+
+class Part(NamedTuple):
+    """Runs that shared a compiled program."""
+
+    result: Result  # whose arrays have one entry a run
+    layout: Layout
+    rows: np.ndarray | None = None  # of the job, for each run; None if they are all here, in order
+
+    def in_job(self, rows: Any) -> Any:
+        return rows if self.rows is None else self.rows[rows]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Table:
+    """A flat table with one entry a run. `runs[i]` is a `Result`, and the other columns are NumPy arrays."""
+
+    coords: Coordinates
+    seconds: float  # that the sweep took
+    signs: dict[str, int]  # of each reported value: 1 if lower is better, -1 if higher, 0 if it cannot rank
+    _parts: Sequence[Part]
+    _index: np.ndarray  # of each run, among the runs of all parts in turn
+    _recipe: Recipe
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __iter__(self) -> Iterator[Result]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        """One run's `Result`; or, for a slice, a mask or an array of indices, a smaller table."""
+        if isinstance(index, str):
+            return self.coords[index] if index in self.coords else self.metric(index)
+        if isinstance(index, slice) or np.ndim(index):
+            chosen = np.arange(len(self))[index if isinstance(index, slice) else _as_indices(index)]
+            return dataclasses.replace(self, coords=self.coords.take(chosen), _index=self._index[chosen])
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"There is no run {index}: the table has {counted(len(self), 'run')}.")
+        part, row = self._locate(index)
+        return one_result(self._parts[part].result, row, self.coords.at(index), int(index) % len(self))
+
+    @functools.cached_property
+    def loss(self) -> np.ndarray:
+        return self._column(lambda result: result.loss)
+
+    @functools.cached_property
+    def status(self) -> np.ndarray:
+        """Integers that compare with the members of `Status`."""
+        return self._column(lambda result: result.status)
+
+    @functools.cached_property
+    def steps(self) -> np.ndarray:
+        return self._column(lambda result: result.steps)
+
+    @functools.cached_property
+    def grad_norm(self) -> np.ndarray:
+        return self._column(lambda result: result.grad_norm)
+
+    @functools.cached_property
+    def val_loss(self) -> np.ndarray | None:
+        return self._column(lambda result: result.val_loss)
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, np.ndarray]:
+        return self._column(lambda result: result.metrics)
+
+    @functools.cached_property
+    def params(self) -> PyTree:
+        """The parameters' tree, with a first axis of runs on each array."""
+        return self._column(lambda result: result.params)
+
+    @functools.cached_property
+    def aux(self) -> PyTree:
+        return self._column(lambda result: result.aux)
+
+    @functools.cached_property
+    def history(self) -> dict[str, PyTree]:
+        """Arrays with a line for each run. Slots that a run never reached hold NaN."""
+        return {name: self.curve(name) for name in self.recorded}
+
+    @property
+    def recorded(self) -> list[str]:
+        """The names in `history`."""
+        return list(self._parts[0].result.history)
+
+    def curve(self, name: str) -> PyTree:
+        """One entry of `history`, without gathering the others."""
+        require_recorded(name, self.recorded)
+        slots = max(part.result.history["step"].shape[1] for part in self._parts)
+
+        def padded(array: np.ndarray) -> np.ndarray:
+            extra = [(0, 0), (0, slots - array.shape[1]), *[(0, 0)] * (array.ndim - 2)]
+            return array if array.shape[1] == slots else np.pad(array, extra, constant_values=np.nan)
+
+        return self._column(lambda result: result.history[name], lambda tree: jax.tree.map(padded, tree))
+
+    @property
+    def counts(self) -> dict[Status, int]:
+        """How many runs ended in each way."""
+        return {Status(status): count for status, count in enumerate(np.bincount(self.status).tolist()) if count}
+
+    @property
+    def plan(self) -> str:
+        """How the runs were laid out, a line for each compiled group."""
+        groups = ((len(runs), self._parts[part].layout.plan) for part, runs, _ in self._pieces())
+        return "\n".join(f"{counted(runs, 'run')} on {plan}" for runs, plan in groups)
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """The versions, the device and the precision that made these runs."""
+        return self._recipe.provenance(self._parts[0].layout.plan.backend)
+
+    def metric(self, name: str) -> np.ndarray:
+        """The column of "loss", "val_loss", "grad_norm", "steps", "status" or a metric."""
+        if name not in (*self.signs, "grad_norm", "steps", "status"):
+            raise KeyError(f"There is no metric {name!r}, only {', '.join(map(repr, self.signs))}.")
+        return self.metrics[name] if name in self.metrics else getattr(self, name)
+
+    def sel(self, **coords: Any) -> Self:
+        """The runs with these labels. A list selects several, and floats match to one part in a million."""
+        masks = [self.coords.matching(name, wanted) for name, wanted in coords.items()]
+        return self[functools.reduce(operator.and_, masks, np.ones(len(self), bool))]
+
+    def best(self, metric: str | None = None) -> Result:
+        """The best single run, by `val_loss` if there is one and else `loss`. A failed or pruned run never wins."""
+        costs = np.where(self.status == Status.PRUNED, np.nan, self._costs(metric, []))
+        if np.isnan(costs).all():
+            raise self._no_winner()
+        return self[int(np.nanargmin(costs))]
+
+    def best_setting(self, metric: str | None = None, over: str | Sequence[str] = "seed") -> dict[str, Any]:
+        """The labels of the setting with the best mean over the axes `over`, among those that fail least often."""
+        table, averaged = self.standings(metric, over), self.coords.named(over)
+        if not len(table.order) and Status.PRUNED in self.counts and np.isfinite(self._costs(metric, averaged)).any():
+            raise ValueError(
+                f"Every setting had a run pruned. To prune settings whole, sweep with SuccessiveHalving(over={over!r})."
+            )
+        if not len(table.order):
+            raise self._no_winner()
+        winner = self.coords.at(table.first_run[table.order[0]])
+        return {name: label for name, label in winner.items() if name not in averaged}
+
+    def standings(self, metric: str | None = None, over: str | Sequence[str] = "seed") -> Standings:
+        """Every setting's mean cost, and their order. A cost is the metric, negated if higher is better."""
+        averaged = self.coords.named(over)
+        groups = self.coords.groups(name for name in self.coords if name not in averaged)
+        return standings(self._costs(metric, averaged), self.status == Status.PRUNED, groups)
+
+    def _costs(self, metric: str | None, over: Sequence[str]) -> np.ndarray:
+        if not len(self):
+            raise self._no_winner()
+        name = comparable_metric(metric, self.signs, self.coords, over)
+        return costs_of(self.metric(name), self.signs[name], self.status)
+
+    def _no_winner(self) -> ValueError:
+        tally = ", ".join(f"{count:,} {status.words}" for status, count in self.counts.items()) or "no runs"
+        notes = "".join(f" {note}." for note in self._notes)
+        return ValueError(
+            f"No run can win: each failed, was pruned or has a metric that is not finite ({tally}).{notes}"
+        )
+
+    @property
+    def _notes(self) -> list[str]:
+        """What in the data made some of these runs fail."""
+        failed = _spoilt(self.status, self.val_loss)
+        notes = (self._parts[part].result.remarks.note for part, runs, _ in self._pieces() if failed[runs].any())
+        return list(dict.fromkeys(filter(None, notes)))
+
+    @functools.cached_property
+    def _starts(self) -> np.ndarray:
+        return np.cumsum([0, *(len(part.result.loss) for part in self._parts)])
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        part = int(np.searchsorted(self._starts, self._index[index], "right")) - 1
+        return part, int(self._index[index] - self._starts[part])
+
+    def _pieces(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """For each part that has runs here: its number, their places in the table, and their rows in the part."""
+        parts = np.searchsorted(self._starts, self._index, "right") - 1
+        order = np.argsort(parts, kind="stable")
+        for part, runs in enumerate(np.split(order, np.searchsorted(parts[order], range(1, len(self._parts))))):
+            if len(runs):
+                yield part, runs, self._index[runs] - self._starts[part]
+
+    def _column(self, get: Callable[[Result], PyTree], fit: Callable[[PyTree], PyTree] = lambda tree: tree) -> PyTree:
+        if len(self._parts) == 1 or not len(self):
+            return rows_at(get(self._parts[0].result), self._index)
+        pieces = list(self._pieces())
+        trees = [fit(rows_at(get(self._parts[part].result), rows)) for part, _, rows in pieces]
+        try:
+            return rows_at(jax.tree.map(_joined, *trees), np.argsort(np.concatenate([runs for _, runs, _ in pieces])))
+        except ValueError:
+            raise ValueError("These runs differ in shape, so they form no column. Use sel first, or runs[i].") from None
+
+
+def require_recorded(name: str, recorded: Sequence[str]) -> None:
+    if name not in recorded:
+        others = f"only {', '.join(map(repr, recorded))}" if recorded else "nor anything else, as record_every was 0"
+        hint = " Pass record_params=True, to the call or to rerun." if name == "params" else ""
+        raise ValueError(f"The history holds no {name!r}, {others}.{hint}")
+
+
+def _as_indices(index: Any) -> np.ndarray:
+    array = np.asarray(index)
+    return array if array.size else array.astype(int)  # NumPy makes floats of an empty list
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | jax.Array)
+
+
+def rows_at(tree: PyTree, index: Any) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[index] if _is_array(leaf) else leaf, tree)
+
+
+def _joined(*leaves: Any) -> Any:
+    join = np.concatenate if isinstance(leaves[0], np.ndarray) else jax.numpy.concatenate
+    return join(leaves) if _is_array(leaves[0]) else leaves[0]
+
+
+def _spoilt(status: Any, val_loss: Any) -> Any:
+    return (status == Status.NONFINITE) | (False if val_loss is None else ~np.isfinite(val_loss))
+
+
+def _on_device(leaf: Any) -> Any:
+    """A float64 array stays in NumPy while JAX would round it to 32 bits."""
+    fits = isinstance(leaf, np.ndarray | np.number) and jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
+    return jax.numpy.array(leaf) if fits else leaf
+
+
+def one_result(columns: Result, row: int, coords: dict[str, Any], index: int | None = None) -> Result:
+    result = rows_at(columns, row)
+    status, remarks = Status(int(result.status)), columns.remarks
+    return result.replace(
+        params=jax.tree.map(_on_device, result.params),
+        status=status,
+        steps=int(result.steps),
+        remarks=Remarks(coords, remarks.limits, remarks.note if _spoilt(status, result.val_loss) else "", index),
+    )

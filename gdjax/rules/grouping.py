@@ -1,0 +1,163 @@
+"""Wrappers that treat the leaves differently: some frozen, or each group under its own rule."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from gdjax.pytree import Deferred, PyTree, field, static
+from gdjax.rules.base import Rule, Tick, Traits
+from gdjax.rules.optax_bridge import as_rule
+from gdjax.rules.prox.term import Term
+from gdjax.rules.selection import (
+    Pinned,
+    as_mask,
+    chosen,
+    filled,
+    is_function,
+    pinned,
+    resolved,
+    select,
+    spread,
+)
+from gdjax.rules.wrapper import Wrapper, innermost_name, total_penalty, traits_of
+
+
+class Frozen(Wrapper):
+    """Leaves what `mask` marks True exactly as it is. Frozen leaves count in no norm, penalty or constraint.
+
+    `mask` is a tree of True and False like the parameters or their upper levels, or a function that returns one.
+    A dict need name only what is frozen.
+
+    >>> import gdjax as gd
+    >>> rule, x = gd.Frozen(gd.GradientDescent(0.5), {"b": True}), {"b": 1.0, "w": 1.0}
+    >>> x, state = rule.update(x, rule.init(x), grad={"b": 1.0, "w": 1.0})
+    >>> print(x["b"], x["w"])
+    1.0 0.5
+    """
+
+    mask: Pinned = static(convert=as_mask)
+
+    def visible(self, tree: PyTree) -> PyTree:
+        return select(jax.tree.map(lambda frozen: not frozen, chosen("Frozen's mask", self.mask, tree)), tree)
+
+    def start(self, x: PyTree) -> PyTree:
+        if not jax.tree.leaves(self.visible(x)):
+            raise ValueError(f"Frozen's mask, {self.mask!r:.200}, leaves nothing to train. True means frozen.")
+        return super().start(x)
+
+    def check_term(self, term: Term) -> None:
+        _require_leafwise(self, term)
+        super().check_term(term)
+
+
+def _as_rules(name: str, rules: Any) -> dict[Any, Rule]:
+    if not isinstance(rules, Mapping) or not rules:
+        raise TypeError(f"{name} must be a dict from label to rule, but is {rules!r:.80}.")
+    return {label: as_rule(rule, f"{name}[{label!r}]") for label, rule in rules.items()}
+
+
+class Grouped(Rule):
+    """Gives each leaf to the rule that its label names.
+
+    `labels` is a tree of keys of `rules` like the parameters or their upper levels, or a function that returns one.
+
+    >>> import gdjax as gd
+    >>> rules = {"slow": gd.GradientDescent(0.25), "fast": gd.Momentum(0.5)}
+    >>> rule, x = gd.Grouped(rules, {"b": "slow", "w": "fast"}), {"b": 1.0, "w": 1.0}
+    >>> x, state = rule.update(x, rule.init(x), grad={"b": 1.0, "w": 1.0})
+    >>> print(x["b"], x["w"])
+    0.75 0.5
+    """
+
+    rules: dict[Any, Rule] = field(convert=_as_rules)
+    labels: Pinned = static(convert=pinned)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for label, rule in self._known().items():
+            if traits_of(rule).needs_value or traits_of(rule).searches:
+                raise ValueError(
+                    f"Grouped cannot hold {innermost_name(rule)} (rules[{label!r}]), which sizes its steps by the loss "
+                    "while the other groups change that too. Use it for all the parameters, or under Frozen."
+                )
+        if self._known() and isinstance(self.labels, Pinned) and not is_function(self.labels.tree):
+            self._check(self.labels.tree, "labels")
+
+    @property
+    def traits(self) -> Traits:
+        each = [traits_of(rule) for rule in self._known().values()]
+        budgets = [traits.budget for traits in each if traits.budget is not None]
+        return Traits(looks_ahead=any(traits.looks_ahead for traits in each), budget=budgets[0] if budgets else None)
+
+    def start(self, x: PyTree) -> PyTree:
+        return {label: rule.start(part(x)) for label, rule, part in self._groups(x)}
+
+    def step(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:
+        steps = {label: rule.step(part(x), memory[label], part(g), tick) for label, rule, part in self._groups(x)}
+        return _joined([moved for moved, _ in steps.values()]), {label: new for label, (_, new) in steps.items()}
+
+    def answer(self, x: PyTree, memory: PyTree) -> PyTree:
+        return _joined([rule.answer(part(x), memory[label]) for label, rule, part in self._groups(x)])
+
+    def resume(self, answer: PyTree, memory: PyTree) -> PyTree:
+        return _joined([rule.resume(part(answer), memory[label]) for label, rule, part in self._groups(answer)])
+
+    def feasible(self, x: PyTree) -> PyTree:
+        return _joined([rule.feasible(part(x)) for _, rule, part in self._groups(x)])
+
+    def penalty(self, x: PyTree) -> Any:
+        return total_penalty([rule.penalty(part(x)) for _, rule, part in self._groups(x)])
+
+    def moving(self, tree: PyTree) -> PyTree:
+        return _joined([rule.moving(part(tree)) for _, rule, part in self._groups(tree)])
+
+    def slope(self, x: PyTree, g: PyTree) -> PyTree:
+        return self.slope_under(x, g, None)
+
+    def slope_under(self, x: PyTree, g: PyTree, term: Term | None) -> PyTree:
+        return _joined([rule.slope_under(part(x), part(g), term) for _, rule, part in self._groups(x)])
+
+    def check_term(self, term: Term) -> None:
+        _require_leafwise(self, term)
+        for rule in self._known().values():
+            if not isinstance(rule, Deferred):
+                rule.check_term(term)
+
+    def _groups(self, x: PyTree) -> list[tuple[Any, Rule, Callable[[PyTree], PyTree]]]:
+        """Each group that has leaves: its label, its rule, and a function that takes its part of a tree."""
+        labels = spread("Grouped's labels", resolved(self.labels, x), x, _Unlabelled())
+        self._check(labels, "params")
+        used = set(jax.tree.leaves(labels))
+        flags = {label: jax.tree.map(lambda own, label=label: own == label, labels) for label in used}
+        return [(k, rule, functools.partial(select, flags[k])) for k, rule in self.rules.items() if k in used]
+
+    def _known(self) -> dict[Any, Rule]:
+        return {} if isinstance(self.rules, Deferred) else self.rules
+
+    def _check(self, labels: PyTree, root: str) -> None:
+        for path, label in jax.tree.leaves_with_path(labels):
+            if label not in list(self.rules):
+                found = "no label" if isinstance(label, _Unlabelled) else f"the label {label!r}"
+                where = root + jax.tree_util.keystr(path)
+                raise ValueError(f"In Grouped, {where} has {found}. Give it one of {list(self.rules)}.")
+
+
+class _Unlabelled:
+    pass
+
+
+def _joined(parts: list[PyTree]) -> PyTree:
+    return functools.reduce(filled, parts)
+
+
+def _require_leafwise(rule: Rule, term: Term) -> None:
+    if not term.form.leafwise:
+        name = type(rule).__name__
+        raise ValueError(
+            f"{term.name} ties the leaves together, and {name} takes them apart. Put the Constrained or Penalized "
+            f"rule inside {name}, where it acts on the leaves that it is given."
+        )

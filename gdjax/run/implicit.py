@@ -1,0 +1,79 @@
+"""The derivative of a solution by the implicit function theorem, which needs none of the steps that found it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gdjax.pytree import PyTree, tree_norm, tree_sub
+from gdjax.rules import Averaged, Clipped, GradientDescent, Grouped, Rule, Tick, Wrapper
+from gdjax.rules.line_search.flat import flatten, unflatten
+from gdjax.rules.selection import filled
+from gdjax.run.measure import measure, tested_loss
+from gdjax.run.outcome import Outcome
+from gdjax.run.problem import Problem
+from gdjax.run.status import Status
+from gdjax.run.step import Run
+
+DENSE_SIZE = 1000  # parameters, up to which the linear system is solved directly
+RESTART, RESTARTS = 50, 40
+
+
+def with_implicit_derivative(problem: Problem, first: Run, outcome: Outcome) -> Outcome:
+    """`outcome` with the same values, whose derivatives are those of a stationary point.
+
+    Such a point is fixed under one proximal gradient step, whatever rule found it. A failed run's derivative is NaN.
+    """
+    rule, inputs, form = problem.rule, problem.inputs(first.riders), problem.form
+    loss = tested_loss(problem)
+    moving = rule.moving(outcome.x)
+
+    def whole(vector: Array) -> PyTree:
+        return filled(unflatten(vector, moving), first.x)  # a frozen leaf follows the start
+
+    def gradient(x: PyTree) -> PyTree:
+        return loss.value_and_grad(x, inputs, problem.data, form.pass_chunk)[1]
+
+    found = flatten(moving)
+    ones = jnp.ones_like(found)
+    bend = tree_norm(jax.jvp(lambda vector: gradient(whole(vector)), (found,), (ones,))[1]) / tree_norm(ones)
+    plain = as_descent(rule, lax.stop_gradient(1 / jnp.where(bend > 0, bend, 1)))
+
+    def residual(vector: Array) -> Array:
+        x = whole(vector)
+        moved, _ = plain.step(x, plain.start(x), gradient(x), Tick(jnp.zeros((), jnp.int32)))
+        return flatten(rule.moving(tree_sub(x, moved)))
+
+    def solve(product: Callable[[Array], Array], wanted: Array) -> Array:
+        return _solved(product, wanted) * jnp.where(outcome.status >= Status.DIVERGED, jnp.nan, 1).astype(wanted.dtype)
+
+    x = whole(lax.custom_root(residual, found, lambda _, vector: vector, solve))
+    again = measure(problem, x, first.riders, [name for name in outcome.values if name != "grad_norm"])
+    return outcome._replace(x=x, values={name: again.get(name, value) for name, value in outcome.values.items()})
+
+
+def as_descent(rule: Rule, lr: Array) -> Rule:
+    """Gradient descent under the same constraints, penalties and masks."""
+    if isinstance(rule, Grouped):
+        return rule.replace(rules={label: as_descent(inner, lr) for label, inner in rule.rules.items()})
+    if isinstance(rule, Clipped | Averaged):
+        return as_descent(rule.rule, lr)
+    return (
+        rule.replace(rule=as_descent(rule.rule, lr)) if isinstance(rule, Wrapper) else GradientDescent(1).replace(lr=lr)
+    )
+
+
+def _solved(product: Callable[[Array], Array], wanted: Array) -> Array:
+    if wanted.size <= DENSE_SIZE:
+        return jnp.linalg.solve(jax.jacfwd(product)(jnp.zeros(wanted.shape, wanted.dtype)), wanted)
+    tolerance = float(jnp.finfo(wanted.dtype).eps) ** 0.75
+
+    def iterate(product: Callable[[Array], Array], wanted: Array) -> Array:
+        answer, _ = jax.scipy.sparse.linalg.gmres(product, wanted, tol=tolerance, restart=RESTART, maxiter=RESTARTS)
+        solved = tree_norm(product(answer) - wanted) <= tolerance**0.5 * tree_norm(wanted)
+        return jnp.where(solved, answer, jnp.nan)  # never a wrong derivative
+
+    return lax.custom_linear_solve(product, wanted, iterate, iterate)

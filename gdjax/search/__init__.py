@@ -1,0 +1,1 @@
+"""Which settings to try, and which to go on with."""

@@ -1,0 +1,51 @@
+"""Counts the steps that a pruned sweep has taken, and guesses those that the full sweep would take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gdjax.engine.group import Fleet
+from gdjax.run.status import Status
+
+
+def rung_step(share: float, budget: int) -> int:
+    return math.ceil(share * budget)
+
+
+class Spending(NamedTuple):
+    """One entry a run. Steps are in shares of its budget."""
+
+    taken: np.ndarray
+    first: np.ndarray  # where the first rung is
+    went_on: np.ndarray  # from there
+    at_once: np.ndarray  # whether it had failed by then, or looked as if it would
+    failed: np.ndarray
+
+    @classmethod
+    def of(cls, fleets: Sequence[Fleet], first: float) -> Spending:
+        def one(fleet: Fleet) -> Spending:
+            budget, step = max(1, fleet.job.budget), rung_step(first, fleet.job.budget)
+            shares = fleet.state.tree.steps / budget, np.full(fleet.job.runs, step / budget)
+            return cls(*shares, fleet.clock > step, np.isnan(fleet.rung_cost), fleet.outcome.status >= Status.DIVERGED)
+
+        return cls(*map(np.concatenate, zip(*map(one, fleets))))
+
+    @property
+    def beyond_first(self) -> float:
+        """For the average run."""
+        return float(np.mean(np.maximum(self.taken - self.first, 0)))
+
+    def in_full(self, sample: np.ndarray | bool = False) -> float:
+        """What the average run would take if none were pruned, which is less where they fail.
+
+        The time to blow up falls as a rate rises, so about as many fail after the first rung as in its latter half.
+        Some of those are foreseen there by their loss. A `sample` of the runs that went on may show more.
+        """
+        lately, foreseen = self.at_once & (self.taken > self.first / 2), self.at_once & (self.taken >= self.first)
+        sound, later = 1 - np.mean(self.at_once), np.mean(lately & ~foreseen) - np.mean(foreseen)
+        spared = (self.failed * (1 - self.taken))[sample & ~self.at_once]
+        return float(sound - max(later, sound * spared.sum() / max(1, len(spared))))

@@ -1,1 +1,0 @@
-"""`minimize` and `sweep`: their arguments, axes and tables of results."""

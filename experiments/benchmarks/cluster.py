@@ -34,7 +34,7 @@ import gdjax as gd
 from experiments.benchmarks.goals import table
 from experiments.benchmarks.instruments import describe, machine, timed, warm
 from experiments.benchmarks.models import normal, rosenbrock
-from gdjax.engine.hosts import Team
+from gdjax.engine.hosts import Hosts
 from gdjax.engine.scheduler import EXCHANGE_SECONDS
 
 WIDTH, FEW, MANY, STEPS = 128, 256, 65_536, 4000
@@ -75,15 +75,15 @@ def alone() -> dict[str, float]:
 
 def exchange_seconds(runs: int) -> float:
     """Of sharing the table and the wish to halt, as each round does, without the wait for a slower process."""
-    exchange, seconds = Team.exchange, []
+    exchange, seconds = Hosts.exchange, []
 
-    def timed_exchange(team: Team, fleets: Any, owners: Any) -> None:
+    def timed_exchange(hosts: Hosts, groups: Any, owners: Any) -> None:
         sync_global_devices("exchange")
-        took = timed(lambda: exchange(team, fleets, owners))[0]
+        took = timed(lambda: exchange(hosts, groups, owners))[0]
         if any((owner >= 0).any() for owner in owners):
-            seconds.append(took + timed(lambda: team.gathered(b"\0"))[0])
+            seconds.append(took + timed(lambda: hosts.gathered(b"\0"))[0])
 
-    with mock.patch.object(Team, "exchange", timed_exchange):
+    with mock.patch.object(Hosts, "exchange", timed_exchange):
         for _ in range(9):
             sweep(runs, 1)
     return float(np.median(seconds))

@@ -116,7 +116,7 @@ def _full_batch_rule(curvature: Curvature, convex: bool) -> tuple[Rule, str]:
 def _batch_curvature(surface: Surface, rng: np.random.Generator, size: int) -> float:
     """The largest curvature among a few batches. It exceeds the whole loss's, and is what a step must survive."""
     batches = (surface.on_rows(rng.choice(surface.rows, size)) for _ in range(8))
-    start, eps = rng.standard_normal(surface.x.size), surface.skeleton.eps
+    start, eps = rng.standard_normal(surface.x.size), surface.partition.eps
     return max(extremes(batch.hessian_at(surface.x), start, eps, 0, BLOCK).values[1] for batch in batches)
 
 

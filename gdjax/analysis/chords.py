@@ -90,7 +90,7 @@ def _candidates(
     surface: Surface, rng: np.random.Generator, radius: float, count: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Chords, each as its middle and half its length."""
-    x, eps = surface.x.astype(float), surface.skeleton.eps
+    x, eps = surface.x.astype(float), surface.partition.eps
 
     def offset(scale: float) -> np.ndarray:
         return scale * radius * rng.standard_normal(x.size)
@@ -118,4 +118,4 @@ def _bulge(surface: Surface, middle: np.ndarray, half: np.ndarray, usual: float)
     rounding = usual + max(abs(v) + np.linalg.norm(g * p) for v, g, p in zip(values, grads, points))
     # Slopes round differently from values, and along a convex chord they never fall.
     falls = (np.diff([g @ half for g in grads]) < 0).any()
-    return excess if falls and excess > MARGIN * surface.skeleton.eps * rounding else 0.0
+    return excess if falls and excess > MARGIN * surface.partition.eps * rounding else 0.0

@@ -126,7 +126,7 @@ def curvature(
 
 def measure_curvature(surface: Surface, rng: np.random.Generator, tol: float, limit: int) -> Curvature:
     surface.finite_gradient()
-    product, start, eps = surface.hessian_at(surface.x), rng.standard_normal(surface.x.size), surface.skeleton.eps
+    product, start, eps = surface.hessian_at(surface.x), rng.standard_normal(surface.x.size), surface.partition.eps
     ends = polished(product, start, extremes(product, start, eps, tol, limit), eps, tol, limit)
     (smallest, largest), (smallest_error, largest_error) = ends.values.tolist(), ends.errors.tolist()
     return Curvature(largest, smallest, largest_error, smallest_error, ends.products, eps)

@@ -17,12 +17,12 @@ from gdjax.compile.cpu.factorizations import in_small_batches
 from gdjax.compile.executables import Executables, Source
 from gdjax.compile.hardware import threads
 from gdjax.compile.options import COMPILER_OPTIONS, jit
-from gdjax.core.partition import Skeleton
+from gdjax.core.partition import Partition
 from gdjax.core.tracing import shape_of
 from gdjax.data.arrays import as_arrays, count_rows, first_nonfinite
 from gdjax.data.chunks import rows_of
 from gdjax.data.source import Source as DataSource
-from gdjax.prepare.functions import Args, Dynamic, Signature
+from gdjax.prepare.functions import Args, CallShapes, Dynamic
 from gdjax.prepare.tracer import LossTracer
 from gdjax.pytree import PyTree, Record, as_count, is_key, static
 from gdjax.rules.line_search.flat import flatten, unflatten
@@ -105,12 +105,12 @@ class Surface:
         return cls(loss, params, data, **options)
 
     @functools.cached_property
-    def skeleton(self) -> Skeleton:
-        return Skeleton.of(self.params)
+    def partition(self) -> Partition:
+        return Partition.of(self.params)
 
     @functools.cached_property
     def trainable(self) -> PyTree:
-        return self.skeleton.trainable(self.params)
+        return self.partition.trainable(self.params)
 
     @functools.cached_property
     def x(self) -> np.ndarray:
@@ -136,7 +136,7 @@ class Surface:
 
     def call(self, x: PyTree, batch: PyTree) -> Array:
         """The user's loss, of the trainable part of the parameters."""
-        params = self.skeleton.join(x, self.skeleton.riders(self.params))
+        params = self.partition.join(x, self.partition.buffers(self.params))
         value = self.loss(params, *(() if batch is None else (batch,)), **(self.args or {}))
         if self.has_aux != isinstance(value, tuple | list):
             raise TypeError("The loss must return one number, or with has_aux=True a pair (number, aux).")
@@ -155,7 +155,7 @@ class Surface:
 
     def params_at(self, point: np.ndarray) -> PyTree:
         x = unflatten(jnp.asarray(point, self.x.dtype), self.trainable)
-        return self.skeleton.join(x, self.skeleton.riders(self.params))
+        return self.partition.join(x, self.partition.buffers(self.params))
 
     def evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         """The loss and gradient over all the data."""
@@ -192,8 +192,8 @@ class Surface:
         def loss(vector: Array, batch: PyTree = None) -> tuple[Array, None]:
             return self.call(unflatten(vector, self.trainable), batch).astype(vector.dtype), None
 
-        signature = Signature(Skeleton.of(self.x), shape_of(self.x), [], Args({}, Dynamic.NONE), None)
-        return LossTracer(loss, signature, self.batch_like(rows))
+        call_shapes = CallShapes(Partition.of(self.x), shape_of(self.x), [], Args({}, Dynamic.NONE), None)
+        return LossTracer(loss, call_shapes, self.batch_like(rows))
 
 
 def generator(key: Array | None) -> np.random.Generator:

@@ -42,7 +42,7 @@ def check_call(calls: Sequence[Call], jobs: Sequence[Job]) -> None:
             raise ValueError("sampling='replacement' cannot act on data that yields its own batches. Leave it out.")
         if all(call.batch_size is None for call in calls):
             warnings.warn("sampling has no effect without batch_size: every step uses all the rows.", stacklevel=3)
-    checks = any(job.problem.stop or job.problem.form.keep for job in jobs)
+    checks = any(job.problem.stop or job.problem.config.keep for job in jobs)
     if not checks and any(call.check_every is not None for call in calls):
         warnings.warn(
             "check_every has no effect: there is no stop criterion but time, and keep is 'last'. Pass stop= or keep=, "
@@ -50,7 +50,7 @@ def check_call(calls: Sequence[Call], jobs: Sequence[Job]) -> None:
             stacklevel=3,
         )
     for job in jobs:
-        if statistics := job.problem.form.skeleton.running_statistics():
+        if statistics := job.problem.config.partition.running_statistics():
             warnings.warn(
                 f"start{statistics[0]} is a running statistic of batch normalization. Such statistics are not trained, "
                 "and what the loss writes to them is dropped, so they come back unchanged and will not suit the "
@@ -80,10 +80,10 @@ def warn_of_unused_seed(call: Call, jobs: Sequence[Job]) -> None:
 
 
 def _is_random(job: Job) -> bool:
-    form, draw = job.problem.form, job.origin.draw
-    shuffles = form.sampler is not None and form.sampler.sampling != "ordered"
+    config, draw = job.problem.config, job.origin.draw
+    shuffles = config.sampler is not None and config.sampler.sampling != "ordered"
     draws = draw is not None and any(spread(draw.code.jaxpr, draw.code.flags(draw.code.arguments)))
-    return form.has_key or shuffles or draws
+    return config.has_key or shuffles or draws
 
 
 def warn_of_ended_schedules(jobs: Sequence[Job], results: Sequence[Result] = ()) -> None:

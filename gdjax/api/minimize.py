@@ -9,7 +9,7 @@ from typing import Any
 from jax import Array
 
 from gdjax.api.checks import check_call, check_flags, check_traced, warn_of_ended_schedules, warn_of_unused_seed
-from gdjax.api.placement import prepared_under, solo_fleet, solved_whole
+from gdjax.api.placement import prepared_under, solo_group, solved_whole
 from gdjax.api.traced import minimize_traced
 from gdjax.core.tracing import is_tracing
 from gdjax.engine.mesh import without_mesh
@@ -111,8 +111,8 @@ def minimize(
         if is_tracing():
             check_traced(execution)
             return solved_whole(job, lambda job: minimize_traced(job, execution, diff))
-        fleet, restore = solo_fleet(job, execution.devices, mesh)
-        executed = execute([fleet], execution)
+        group, restore = solo_group(job, execution.devices, mesh)
+        executed = execute([group], execution)
         if job.problem.stop:
             warn_of_ended_schedules([job], executed.results)
         return executed.deliver(restore(executed.results[0]))

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from gdjax.core.partition import Skeleton
-from gdjax.engine.group import Fleet
-from gdjax.engine.workers import Site
+from gdjax.core.partition import Partition
+from gdjax.engine.group import RunGroup
+from gdjax.engine.workers import Workers
 from gdjax.prepare.call import Call, local_devices
 from gdjax.pytree import PyTree
 from gdjax.rules.placement import replicated
@@ -22,29 +22,29 @@ from gdjax.run.metrics import Minimize
 from gdjax.run.result import Result
 
 
-def solo_fleet(
+def solo_group(
     job: Job, devices: tuple[Any, ...] | None, ambient: Mesh | None = None
-) -> tuple[Fleet, Callable[[Result], Result]]:
+) -> tuple[RunGroup, Callable[[Result], Result]]:
     """The fleet, and a function that gives its result the sharding of the start. `ambient` is from `jax.set_mesh`."""
     arrays: list[Any] = [leaf for leaf in jax.tree.leaves((job.origin, job.problem)) if isinstance(leaf, jax.Array)]
     spread = next(filter(_is_spread, arrays), None)
     given = spread.sharding.mesh if spread is not None else None if devices else ambient
     if given is None and (devices is None or len(devices) == 1):
         home = next((tuple(leaf.devices()) for leaf in arrays if leaf.committed), None)
-        return Fleet(job, Site(devices or home or local_devices()[:1]), None, solo=True), lambda result: result
+        return RunGroup(job, Workers(devices or home or local_devices()[:1]), None, solo=True), lambda result: result
     if spread is not None and devices is not None and set(devices) != spread.sharding.device_set:
         raise ValueError("devices differs from the devices that the start or the data is sharded over. Leave it out.")
     mesh = row_mesh(devices or ()) if given is None else _automatic(given)
     placed = split_by_rows(job, mesh) if devices else job
     problem, origin = jax.tree.map(lambda leaf: _on_mesh(leaf, mesh), (placed.problem, placed.origin))
-    site = Site(tuple(mesh.devices.flat), sharded=True)
+    workers = Workers(tuple(mesh.devices.flat), sharded=True)
 
     def restore(result: Result) -> Result:
         if ambient is not None and _automatic(ambient) == mesh:
             result = jax.tree.map(lambda leaf: _with_axes_of(ambient, leaf), result)
         return _sharded_like_start(result, job)
 
-    return Fleet(dataclasses.replace(job, problem=problem, origin=origin), site, None, solo=True), restore
+    return RunGroup(dataclasses.replace(job, problem=problem, origin=origin), workers, None, solo=True), restore
 
 
 def prepared_under(ambient: Mesh | None, call: Call, prepare: Callable[[Call], Job]) -> Job:
@@ -106,7 +106,7 @@ def split_by_rows(job: Job, mesh: Mesh) -> Job:
         raise ValueError("Several devices split each batch by rows, so minimize needs data. Or pass one device.")
 
     def spread_out(data: PyTree) -> PyTree:
-        whole = problem.form.sampler is None and problem.form.chunk is None  # else any device may need any row
+        whole = problem.config.sampler is None and problem.config.chunk is None  # else any device may need any row
         return jax.tree.map(lambda a: jax.device_put(a, by_rows) if whole and len(a) % mesh.size == 0 else a, data)
 
     losses = {name: getattr(problem, name) for name in ("loss", "reported_loss")}
@@ -135,9 +135,9 @@ def _with_axes_of(mesh: Mesh, leaf: Any) -> Any:
 def _sharded_like_start(result: Result, job: Job) -> Result:
     if job.origin.arrays is None:
         return result
-    skeleton = Skeleton.of(result.params)
-    x = jax.tree.map(_sharded_like, skeleton.trainable(result.params), job.origin.arrays[0])
-    return result.replace(params=skeleton.join(x, skeleton.riders(result.params)))
+    partition = Partition.of(result.params)
+    x = jax.tree.map(_sharded_like, partition.trainable(result.params), job.origin.arrays[0])
+    return result.replace(params=partition.join(x, partition.buffers(result.params)))
 
 
 def _sharded_like(leaf: Any, start: Any) -> Any:

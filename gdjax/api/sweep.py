@@ -14,10 +14,10 @@ from jax import Array
 from gdjax.api.checks import check_call, check_flags, warn_of_ended_schedules, warn_of_unused_seed
 from gdjax.api.placement import gathered
 from gdjax.core.tracing import is_tracing
-from gdjax.engine.group import Fleet
-from gdjax.engine.hosts import Team
+from gdjax.engine.group import RunGroup
+from gdjax.engine.hosts import Hosts
 from gdjax.engine.mesh import without_mesh
-from gdjax.engine.workers import Site
+from gdjax.engine.workers import Workers
 from gdjax.prepare.axis import Axis
 from gdjax.prepare.call import Call, Execution, local_devices
 from gdjax.prepare.coordinates import Coordinates
@@ -29,7 +29,7 @@ from gdjax.results.execute import execute
 from gdjax.results.replay import Layout
 from gdjax.results.runs import Part, Runs
 from gdjax.rules.base import State
-from gdjax.search.halving import Contest, SuccessiveHalving, rule_families
+from gdjax.search.halving import HalvingState, SuccessiveHalving, rule_families
 from gdjax.storage.checkpoint import Checkpoint
 
 
@@ -91,8 +91,8 @@ def sweep(
             raise TypeError(f"prune must be a gd.SuccessiveHalving(), but is {prune!r:.80}.")
         cells, jobs = jobs_of(call)
         jobs = [gathered(job) for job in jobs]
-        signs = dict(jobs[0].problem.form.signs)
-        if any(dict(job.problem.form.signs) != signs for job in jobs):
+        signs = dict(jobs[0].problem.config.signs)
+        if any(dict(job.problem.config.signs) != signs for job in jobs):
             raise ValueError(
                 "Every run of a sweep must report the same metrics, so val_data and metrics cannot be absent."
             )
@@ -103,16 +103,16 @@ def sweep(
         may_stop = any(job.problem.stop for job in jobs)  # before their schedules end
         if not may_stop:
             warn_of_ended_schedules(jobs)
-        site = Team(jobs).agree(Site(execution.devices or local_devices()))
+        workers = Hosts(jobs).agree(Workers(execution.devices or local_devices()))
         coords = Coordinates.of(cells, jobs)
         coords = dataclasses.replace(coords, rivals=rival_axes(cells, jobs, coords))
-        contest = Contest(prune, coords, signs, rule_families(cells, jobs)) if prune else None
-        fleets = [Fleet(job, site, execution.width, together=contest.together if contest else 1) for job in jobs]
-        executed = execute(fleets, execution, contest)
+        halving = HalvingState(prune, coords, signs, rule_families(cells, jobs)) if prune else None
+        groups = [RunGroup(job, workers, execution.width, together=halving.together if halving else 1) for job in jobs]
+        executed = execute(groups, execution, halving)
         if may_stop:
             warn_of_ended_schedules(jobs, executed.results)
         order = np.argsort(coords.groups(coords), kind="stable")
-        parts = [Part(result, Layout.of(fleet)) for result, fleet in zip(executed.results, fleets)]
+        parts = [Part(result, Layout.of(group)) for result, group in zip(executed.results, groups)]
         seconds = time.monotonic() - execution.started
         return executed.deliver(Runs(coords.take(order), seconds, signs, parts, order, Recipe(call, jobs)))
 

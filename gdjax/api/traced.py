@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from gdjax.api.placement import row_mesh, split_by_rows
 from gdjax.compile.plan import GATHER_BYTES
-from gdjax.compile.signature import Blueprint, drafted, has_user_code, rule_trace
+from gdjax.compile.signature import Signature, has_user_code, new_signature, rule_trace
 from gdjax.compile.spacing import spacing_of
 from gdjax.data.chunks import rows_of
 from gdjax.prepare.call import Execution
@@ -26,14 +26,14 @@ from gdjax.run.history import finished_history
 from gdjax.run.implicit import with_implicit_derivative
 from gdjax.run.job import Job
 from gdjax.run.loop import Loop
-from gdjax.run.outcome import Outcome, conclude, last_loss
+from gdjax.run.outcome import Outcome, finalize, last_loss
 from gdjax.run.problem import Origin, Problem
 from gdjax.run.report import assemble
 from gdjax.run.result import Result
 from gdjax.run.status import RUNNING, Status
-from gdjax.run.step import Run, begin
+from gdjax.run.step import RunState, begin
 
-Finished = tuple[Run, Outcome, dict[str, PyTree]]
+Finished = tuple[RunState, Outcome, dict[str, PyTree]]
 
 
 def minimize_traced(job: Job, execution: Execution, diff: str | None) -> Result:
@@ -42,14 +42,14 @@ def minimize_traced(job: Job, execution: Execution, diff: str | None) -> Result:
         raise ValueError(f"{name} needs Python between steps, so it cannot be used inside jit, vmap or grad.")
     if execution.devices and len(execution.devices) > 1:
         job = split_by_rows(job, row_mesh(execution.devices))
-    blueprint, _ = drafted(job)
-    marks = spacing_of(job, blueprint, 1).marks(job.budget)
+    signature, _ = new_signature(job)
+    marks = spacing_of(job, signature, 1).marks(job.budget)
     problem, origin = jax.tree.map(_as_array, (job.problem, job.origin))
     solver = _Solver(job.budget, marks, diff)
     if diff == "implicit":
         run, outcome, records = solver.looped(*lax.stop_gradient((problem, origin)))
         outcome = with_implicit_derivative(problem, begin(problem, origin), outcome)
-    elif _closes_over_a_tracer(blueprint):  # which a custom derivative cannot see
+    elif _closes_over_a_tracer(signature):  # which a custom derivative cannot see
         run, outcome, records = solver.unrolled(problem, origin)
     else:
         run, outcome, records = solver.differentiable(problem, origin)
@@ -63,7 +63,7 @@ class _Solver:
     diff: str | None
 
     def looped(self, problem: Problem, origin: Origin) -> Finished:
-        sampler, first = problem.form.sampler, begin(problem, origin)
+        sampler, first = problem.config.sampler, begin(problem, origin)
         batch_bytes = tree_bytes(problem.data) // rows_of(problem.data) * sampler.batch_size if sampler else 1
         loop = Loop(problem, gathered=int(np.clip(GATHER_BYTES // batch_bytes, 1, min(1024, self.budget + 1))))
         run, records = loop.finish(first, self.budget, self.marks)
@@ -93,7 +93,7 @@ class _Solver:
         def solve(*values: Any) -> Finished:
             given = dict(zip(moving, values))
             problem, origin = treedef.unflatten(given.get(index, leaf) for index, leaf in enumerate(leaves))
-            return self.unrolled(problem.replace(form=dataclasses.replace(problem.form, persists=persists)), origin)
+            return self.unrolled(problem.replace(config=dataclasses.replace(problem.config, persists=persists)), origin)
 
         # A run that starts at its answer has converged long before its derivative has, so under the default stop
         # the derivative is that of the whole budget.
@@ -102,20 +102,20 @@ class _Solver:
         return self.looped(*lax.stop_gradient(primals)) if persists else found, slopes
 
 
-def _outcome(problem: Problem, first: Run, run: Run) -> Outcome:
-    outcome = conclude(problem, run)
+def _outcome(problem: Problem, first: RunState, run: RunState) -> Outcome:
+    outcome = finalize(problem, run)
     problem, first, run, loss = lax.stop_gradient((problem, first, run, last_loss(problem, outcome, run)))
     diverged = functools.partial(looks_diverged, outcome.status, loss, x=run.x, grad=run.grad)
     suspect = diverged(run.first_loss)
     if not problem.knows_loss:  # the first batch's loss may have been unusually low
-        suspect = lax.cond(suspect, lambda: diverged(conclude(problem, first).values["loss"]), lambda: False)
+        suspect = lax.cond(suspect, lambda: diverged(finalize(problem, first).values["loss"]), lambda: False)
     status = jnp.where(outcome.status == RUNNING, Status.MAX_STEPS, outcome.status)
     return outcome._replace(status=jnp.where(suspect, Status.DIVERGED, status).astype(jnp.int32))
 
 
-def _closes_over_a_tracer(blueprint: Blueprint) -> bool:
-    custom = has_user_code((blueprint.problem.rule, blueprint.problem.stop))
-    return custom and any(isinstance(const, jax.core.Tracer) for const in rule_trace(blueprint)[0].consts)
+def _closes_over_a_tracer(signature: Signature) -> bool:
+    custom = has_user_code((signature.problem.rule, signature.problem.stop))
+    return custom and any(isinstance(const, jax.core.Tracer) for const in rule_trace(signature)[0].consts)
 
 
 def _as_array(leaf: Any) -> Any:

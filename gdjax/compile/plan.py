@@ -16,9 +16,9 @@ from gdjax.core.primitives import is_plain_product, is_tiny_product, multiplicat
 
 VECTOR_WIDTH = 64  # LLVM unrolls a shorter loop over runs, and then fails to vectorize it
 CACHE_BYTES = 2**19  # a tile's state should stay in one core's cache
-SLAB_BYTES = 2**20
-SLAB_NANOSECONDS = 20_000  # a tile with a longer step repays a call of its own, which compiles more quickly
-BRIEF_SLAB = 64 * SLAB_NANOSECONDS, 4 * SLAB_BYTES
+TILE_SET_BYTES = 2**20
+TILE_SET_NANOSECONDS = 20_000  # a tile with a longer step repays a call of its own, which compiles more quickly
+BRIEF_TILE_SET = 64 * TILE_SET_NANOSECONDS, 4 * TILE_SET_BYTES
 GATHER_BYTES = 2**18
 INDEXED_STEPS = 32  # whose row numbers are found at once, when batches are too large to gather ahead
 TILE_STEP_NANOSECONDS = 12_000  # to dispatch the operations of one step that is not one kernel
@@ -112,8 +112,12 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
     tiles = _tiles(work, width)
     own_data = work.data_bytes * (1 if shares else width)
     step_nanoseconds = 300 + width * (cost.nanoseconds + 0.05 * work.state_bytes)
-    slab_nanoseconds, slab_bytes = BRIEF_SLAB if work.brief else (SLAB_NANOSECONDS, SLAB_BYTES)
-    room = slab_bytes // (width * work.state_bytes + own_data) if on_cpu and step_nanoseconds < slab_nanoseconds else 1
+    tile_set_nanoseconds, tile_set_bytes = BRIEF_TILE_SET if work.brief else (TILE_SET_NANOSECONDS, TILE_SET_BYTES)
+    room = (
+        tile_set_bytes // (width * work.state_bytes + own_data)
+        if on_cpu and step_nanoseconds < tile_set_nanoseconds
+        else 1
+    )
     gather_bytes = work.batch_bytes * (width if own_batches else 1)
     # Only a lone tile has idle cores to split a large gather over.
     room_ahead = GATHER_BYTES * (32 if not on_cpu else 4 if tiles == 1 else 1)

@@ -21,7 +21,7 @@ from gdjax.compile.cpu.runs_last import Lanes, is_lanes, lift
 from gdjax.compile.executables import Executables, OnDemand, Source
 from gdjax.compile.hardware import threads
 from gdjax.compile.plan import Plan
-from gdjax.compile.signature import Blueprint, Slot, Varies
+from gdjax.compile.signature import LeafSpec, Signature, Varies
 from gdjax.compile.stages import BEGIN, Controls, Stacked, Stage, Tile
 from gdjax.data.source import Streamed
 from gdjax.pytree import PyTree, tree_bytes
@@ -55,18 +55,18 @@ class Kept:
 class Programs:
     """One call's stages under one plan."""
 
-    def __init__(self, blueprint: Blueprint, plan: Plan) -> None:
-        self.blueprint, self.plan = blueprint, plan
-        self.kept: Kept = blueprint.kept.get(plan) or blueprint.kept.setdefault(plan, Kept())
+    def __init__(self, signature: Signature, plan: Plan) -> None:
+        self.signature, self.plan = signature, plan
+        self.kept: Kept = signature.kept.get(plan) or signature.kept.setdefault(plan, Kept())
         self._futures: dict[Hashable, Future[Any]] = {}
         self._sources: dict[Stage, Source] = {}  # so that one trace serves every device
         self._kernels: set[Stage] = set()  # the stages whose loop became one
         self._rewritten: dict[int, Any] = {}
-        recorded = blueprint.problem.form.recorded
-        point = 4 * len(recorded) + tree_bytes(blueprint.run.x) * ("params" in recorded)
+        recorded = signature.problem.config.recorded
+        point = 4 * len(recorded) + tree_bytes(signature.run.x) * ("params" in recorded)
         self.marks = int(np.clip(RECORD_BYTES // (point * plan.tiles * plan.width), 1, 256)) if recorded else 0
 
-    def by_tile(self, slot: Slot) -> bool:
+    def by_tile(self, slot: LeafSpec) -> bool:
         return self.plan.shares and slot.varies == Varies.BY_COHORT
 
     def packed(self, controls: Controls) -> np.ndarray:
@@ -112,8 +112,8 @@ class Programs:
         return self._futures[key]
 
     def _trace(self, stage: Stage, arguments: Arguments) -> Source:
-        plan, problem = self.plan, self.blueprint.problem
-        traced = jax.jit(functools.partial(self._slab, stage)).trace(arguments)
+        plan, problem = self.plan, self.signature.problem
+        traced = jax.jit(functools.partial(self._tile_set, stage)).trace(arguments)
         skipped = len(plan.leading())
         shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[skipped:], a.dtype), traced.out_info)
         self.kept.shapes[stage] = shapes
@@ -132,7 +132,7 @@ class Programs:
 
     def blank_verification(self) -> PyTree:
         leading = self.plan.leading()
-        return jax.tree.map(lambda like: np.zeros((*leading, *like.shape), like.dtype), self.blueprint.verification)
+        return jax.tree.map(lambda like: np.zeros((*leading, *like.shape), like.dtype), self.signature.verification)
 
     def _arguments(self, stage: Stage, device: Any) -> Arguments:
         sharding = device and jax.sharding.make_single_device_sharding(device)
@@ -141,22 +141,22 @@ class Programs:
             def one(like: Any) -> jax.ShapeDtypeStruct:
                 return jax.ShapeDtypeStruct((*leading, *like.shape[skipped:]), like.dtype, sharding=sharding)
 
-            return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, Slot))
+            return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, LeafSpec))
 
-        blueprint, leading = self.blueprint, self.plan.leading
+        signature, leading = self.signature, self.plan.leading
         return Arguments(
             [
                 shaped(slot, () if slot.varies == Varies.NEVER else leading(self.by_tile(slot)))
-                for slot in blueprint.slots
+                for slot in signature.slots
             ],
-            [] if stage == BEGIN else shaped(jax.tree.leaves(blueprint.run), leading()),
+            [] if stage == BEGIN else shaped(jax.tree.leaves(signature.run), leading()),
             shaped(self.packed(Controls(0))),
-            stage.block and shaped(blueprint.data, stage.block, skipped=1),
+            stage.block and shaped(signature.data, stage.block, skipped=1),
             stage.totals and shaped(self.shapes(stage.totals), leading()),
-            shaped(blueprint.verification, leading()) if stage.verifies else None,
+            shaped(signature.verification, leading()) if stage.verifies else None,
         )
 
-    def _slab(self, stage: Stage, arguments: Arguments) -> PyTree:
+    def _tile_set(self, stage: Stage, arguments: Arguments) -> PyTree:
         if self.plan.tiles == 1:
             return self._tile(stage, arguments)
         tile = jax.jit(functools.partial(self._tile, stage))
@@ -166,7 +166,7 @@ class Programs:
                 return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
             given = [
-                a if slot.varies == Varies.NEVER else pick(a) for a, slot in zip(arguments.given, self.blueprint.slots)
+                a if slot.varies == Varies.NEVER else pick(a) for a, slot in zip(arguments.given, self.signature.slots)
             ]
             own = {name: getattr(arguments, name) for name in ("state", "totals", "verification")}
             return arguments._replace(given=given, **jax.tree.map(pick, own))
@@ -180,7 +180,7 @@ class Programs:
         return lax.fori_loop(np.int32(0), arguments.controls[0], next_tile, blank)
 
     def _tile(self, stage: Stage, arguments: Arguments) -> PyTree:
-        plan, blueprint = self.plan, self.blueprint
+        plan, signature = self.plan, self.signature
 
         def lanes(array: Array) -> Any:
             return array if plan.width == 1 else Lanes(jnp.moveaxis(array, 0, plan.axis))
@@ -189,7 +189,7 @@ class Programs:
             is_matrix = array.ndim == 2 + (plan.width > 1)
             return Flipped(lanes(array.mT)) if plan.flipped and is_matrix else lanes(array)
 
-        def leaf(slot: Slot, array: Array) -> Any:
+        def leaf(slot: LeafSpec, array: Array) -> Any:
             shared = slot.varies == Varies.NEVER or self.by_tile(slot)
             return slot.restored(array) if shared else lanes(slot.restored(array))
 
@@ -199,7 +199,7 @@ class Programs:
             return jnp.moveaxis(node.array, plan.axis or run_axis, 0) if is_lanes(node) else node
 
         given, state, numbers, block, totals, verification = arguments
-        problem, origin = blueprint.treedef.unflatten(map(leaf, blueprint.slots, given))
+        problem, origin = signature.treedef.unflatten(map(leaf, signature.slots, given))
         if plan.backend == "cpu":
             losses = {"loss": problem.loss, "reported_loss": problem.reported_loss}
             tune = functools.partial(with_products, known=self._rewritten, written_out=plan.writes_out)
@@ -207,7 +207,7 @@ class Programs:
         if block is not None or totals is not None:
             fed = Streamed.like(problem.data).replace(block=block, totals=jax.tree.map(lanes, totals))
             problem = problem.replace(data=fed)
-        run = jax.tree.structure(blueprint.run).unflatten(map(stored, state)) if state else None
+        run = jax.tree.structure(signature.run).unflatten(map(stored, state)) if state else None
         fusing = functools.partial(fuse, plan=plan, fused=lambda: self._kernels.add(stage))
         wrappers = (lambda function: lift(flipping(function), plan.axis), fusing)
         loop = Loop(problem, *wrappers, plan.gathered, plan.rows_ahead, plan.burst, resumable=True)
@@ -220,5 +220,10 @@ class Programs:
 
 def _may_measure(problem: Problem) -> bool:
     """Whether passes may be made between steps. `rerun` may record more, and must get the same compiler options."""
-    form = problem.form
-    return form.check_every > 1 or len(form.signs) > 1 or problem.rule.traits.looks_ahead or bool(problem.reported_loss)
+    config = problem.config
+    return (
+        config.check_every > 1
+        or len(config.signs) > 1
+        or problem.rule.traits.looks_ahead
+        or bool(problem.reported_loss)
+    )

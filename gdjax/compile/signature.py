@@ -15,7 +15,7 @@ import numpy as np
 from gdjax.compile.cache import cached
 from gdjax.compile.cost import READING, Cost
 from gdjax.compile.cpu.flipping import suits_flipping
-from gdjax.core.partition import Fixed
+from gdjax.core.partition import Static
 from gdjax.core.tracing import Code, Traced, closed_fingerprint, primitives
 from gdjax.data.chunks import rows_of
 from gdjax.data.source import Totals, whole
@@ -25,7 +25,7 @@ from gdjax.run.job import Job
 from gdjax.run.objective import batch_name
 from gdjax.run.optimality.verification import unverified
 from gdjax.run.problem import Origin, Problem
-from gdjax.run.step import begin, judge, move, review, solution
+from gdjax.run.step import accept, begin, move, review, solution
 
 GRADIENT_PASSES = 3  # a loss with its gradient costs about this many evaluations of the loss
 
@@ -36,7 +36,7 @@ class Varies(enum.Enum):
     BY_RUN = enum.auto()
 
 
-class Slot(NamedTuple):
+class LeafSpec(NamedTuple):
     """One leaf of a problem or an origin, as one run sees it. A typed PRNG key travels as its raw data."""
 
     shape: tuple[int, ...]
@@ -53,21 +53,21 @@ class Slot(NamedTuple):
         return array if self.key_impl is None else jax.random.wrap_key_data(array, impl=self.key_impl)
 
 
-def kept(method: Callable[[Blueprint], Any]) -> Any:
+def kept(method: Callable[[Signature], Any]) -> Any:
     """A property that later calls reuse, so its value must hold no function or array of the user's."""
 
-    def get(blueprint: Blueprint) -> Any:
-        if method not in blueprint.kept:
-            blueprint.kept[method] = method(blueprint)
-        return blueprint.kept[method]
+    def get(signature: Signature) -> Any:
+        if method not in signature.kept:
+            signature.kept[method] = method(signature)
+        return signature.kept[method]
 
     return property(get, doc=method.__doc__)
 
 
-class Blueprint:
+class Signature:
     """One call's functions and shapes. Only `kept` is shared with other calls, so all tracing is of this one's."""
 
-    def __init__(self, treedef: Any, slots: tuple[Slot, ...]) -> None:
+    def __init__(self, treedef: Any, slots: tuple[LeafSpec, ...]) -> None:
         self.treedef, self.slots = treedef, slots
         self.kept: dict[Hashable, Any] = {}
 
@@ -75,7 +75,7 @@ class Blueprint:
         """The trace of `function` for one run."""
 
         def flat(*arrays: Any) -> PyTree:
-            return function(*self.treedef.unflatten(map(Slot.restored, self.slots, arrays)))
+            return function(*self.treedef.unflatten(map(LeafSpec.restored, self.slots, arrays)))
 
         return jax.make_jaxpr(flat, return_shape=True)(*(jax.ShapeDtypeStruct(*slot[:2]) for slot in self.slots))
 
@@ -111,7 +111,7 @@ class Blueprint:
     def costs(self) -> tuple[Cost, Cost]:
         """Of a step when the runs of a tile share their batch, and when each has its own."""
         code, calls = self._step_loss
-        first, count = len(jax.tree.leaves((self.run.x, self.run.riders))), len(jax.tree.leaves(self.data))
+        first, count = len(jax.tree.leaves((self.run.x, self.run.buffers))), len(jax.tree.leaves(self.data))
         shared = code.flags(code.arguments[:first] + code.arguments[first + count :])
         times = GRADIENT_PASSES * calls
         return Cost().add(code.jaxpr, shared, times), Cost().add(code.jaxpr, code.flags(code.arguments), times)
@@ -120,7 +120,7 @@ class Blueprint:
     def pass_cost(self) -> Cost:
         """Of the loss over all the data, in chunks, and of reading it."""
         rows = rows_of(self.data)
-        chunk = min(rows, self.problem.form.pass_chunk or rows)
+        chunk = min(rows, self.problem.config.pass_chunk or rows)
         jaxpr = self.problem.loss.traces[batch_name(self.data, chunk)].code.jaxpr
         reading = Cost(elementwise=READING * tree_bytes(self.data))
         return reading.add(jaxpr, [True] * len(jaxpr.invars), rows // chunk)
@@ -155,36 +155,36 @@ class Blueprint:
     @functools.cached_property
     def _step_loss(self) -> tuple[Code, int]:
         """The loss that a step calls, and how many times."""
-        form = self.problem.form
-        rows = 1 if self.data is None else form.sampler.batch_size if form.sampler else rows_of(self.data)
-        at_once = min(rows, form.chunk or rows)
+        config = self.problem.config
+        rows = 1 if self.data is None else config.sampler.batch_size if config.sampler else rows_of(self.data)
+        at_once = min(rows, config.chunk or rows)
         return self.problem.loss.traces[batch_name(self.data, at_once)].code, -(-rows // at_once)
 
 
-def drafted(job: Job) -> tuple[Blueprint, list[Any]]:
+def new_signature(job: Job) -> tuple[Signature, list[Any]]:
     """A new blueprint for the job, and the leaves that fill its slots."""
     leaves, treedef = jax.tree.flatten((job.problem, job.origin))
     pairs = [_slotted(leaf, job.cohort_dims) for leaf in leaves]
-    return Blueprint(treedef, tuple(slot for slot, _ in pairs)), [leaf for _, leaf in pairs]
+    return Signature(treedef, tuple(slot for slot, _ in pairs)), [leaf for _, leaf in pairs]
 
 
-def blueprint_of(job: Job) -> tuple[Blueprint, list[Any]]:
+def signature_of(job: Job) -> tuple[Signature, list[Any]]:
     """Like `drafted`, but it shares what was kept from earlier jobs that were alike."""
-    blueprint, leaves = drafted(job)
+    signature, leaves = new_signature(job)
     problem, rule = job.problem, None
     if has_user_code((problem.rule, problem.stop)):
-        problem, rule = problem.replace(rule=None, stop=()), rule_fingerprint(blueprint)
-    blueprint.kept = cached((_structure(problem, job.origin), rule, blueprint.slots), dict)
-    return blueprint, leaves
+        problem, rule = problem.replace(rule=None, stop=()), rule_fingerprint(signature)
+    signature.kept = cached((_structure(problem, job.origin), rule, signature.slots), dict)
+    return signature, leaves
 
 
 def _structure(problem: Problem, origin: Origin) -> Hashable:
     """Their treedef without the user's functions, which reach a program only through what was traced."""
-    skeleton = problem.form.skeleton
-    if any(isinstance(role, Fixed) for role in skeleton.roles):
-        roles = tuple(Fixed(None) if isinstance(role, Fixed) else role for role in skeleton.roles)
-        form = dataclasses.replace(problem.form, skeleton=dataclasses.replace(skeleton, roles=roles))
-        problem = problem.replace(form=form)
+    partition = problem.config.partition
+    if any(isinstance(role, Static) for role in partition.roles):
+        roles = tuple(Static(None) if isinstance(role, Static) else role for role in partition.roles)
+        config = dataclasses.replace(problem.config, partition=dataclasses.replace(partition, roles=roles))
+        problem = problem.replace(config=config)
     nodes, treedef = jax.tree.flatten((problem, origin), is_leaf=_is_traced)
     return treedef, tuple(node.fingerprint if _is_traced(node) else None for node in nodes)
 
@@ -204,24 +204,24 @@ def has_user_code(node: Any) -> bool:
     return callable(node) or hasattr(node, "update")
 
 
-def rule_fingerprint(blueprint: Blueprint) -> Hashable:
+def rule_fingerprint(signature: Signature) -> Hashable:
     """What the rule and the criteria compute."""
-    closed, shapes = rule_trace(blueprint)
-    return closed_fingerprint(closed), jax.tree.structure(shapes), blueprint.problem.rule.traits[:3]
+    closed, shapes = rule_trace(signature)
+    return closed_fingerprint(closed), jax.tree.structure(shapes), signature.problem.rule.traits[:3]
 
 
-def rule_trace(blueprint: Blueprint) -> Any:
+def rule_trace(signature: Signature) -> Any:
     def every_hook(problem: Problem, origin: Origin) -> PyTree:
         run = begin(problem, origin)
         if problem.streamed:
             problem = problem.replace(data=problem.data.replace(totals=Totals((run.loss, run.grad), (run.loss, None))))
-        run = judge(problem, move(problem, run, run.steps), run.loss, run.grad, run.steps)
+        run = accept(problem, move(problem, run, run.steps), run.loss, run.grad, run.steps)
         return review(problem, run, jnp.asarray(True)), solution(problem, run)
 
-    return blueprint.abstractly(every_hook)
+    return signature.abstractly(every_hook)
 
 
-def _slotted(leaf: Any, cohort_dims: list[str]) -> tuple[Slot, Any]:
+def _slotted(leaf: Any, cohort_dims: list[str]) -> tuple[LeafSpec, Any]:
     if isinstance(leaf, Column):
         slot, values = _slotted(leaf.values, [])
         varies = Varies.BY_COHORT if leaf.dim in cohort_dims else Varies.BY_RUN
@@ -232,4 +232,4 @@ def _slotted(leaf: Any, cohort_dims: list[str]) -> tuple[Slot, Any]:
         leaf = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
     elif is_key(leaf):
         leaf, impl = jax.random.key_data(leaf), jax.random.key_impl(leaf)
-    return Slot(leaf.shape, leaf.dtype, impl, Varies.NEVER), leaf
+    return LeafSpec(leaf.shape, leaf.dtype, impl, Varies.NEVER), leaf

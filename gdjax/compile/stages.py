@@ -14,9 +14,9 @@ from gdjax.run.job import Job
 from gdjax.run.loop import Loop
 from gdjax.run.objective import Inputs
 from gdjax.run.optimality.verification import next_request, verify
-from gdjax.run.outcome import conclude, last_review_due, needs_final_pass
+from gdjax.run.outcome import finalize, last_review_due, needs_final_pass
 from gdjax.run.problem import Origin, Problem
-from gdjax.run.step import Run, begin, review
+from gdjax.run.step import RunState, begin, review
 
 
 class Controls(NamedTuple):
@@ -57,7 +57,7 @@ class Stage(NamedTuple):
 class Stages(NamedTuple):
     advance: Stage  # first, since it takes longest to compile
     begin: Stage
-    conclude: Stage | None
+    finalize: Stage | None
     review: Stage | None = None  # when a check needs a pass over streamed data
     verify: Stage | None = None
 
@@ -68,24 +68,24 @@ class Stages(NamedTuple):
 
 def can_share_passes(problem: Problem) -> bool:
     """Whether the totals of a pass could stand in for the data, at the end and in any full-batch step."""
-    form = problem.form
-    if problem.data is None or problem.streamed or form.pass_chunk is None or form.has_aux:
+    config = problem.config
+    if problem.data is None or problem.streamed or config.pass_chunk is None or config.has_aux:
         return False
     losses = filter(None, (problem.loss, problem.reported_loss))
-    splits = [loss.split_of(Inputs([], None), problem.data, form.pass_chunk, gradient=True) for loss in losses]
+    splits = [loss.split_of(Inputs([], None), problem.data, config.pass_chunk, gradient=True) for loss in losses]
     if any(each and each.split.pullbacks > 1 for each in splits):  # it takes more than one pass
         return False
     checks_by_pass = problem.replace(data=Streamed.like(problem.data)).reviews_by_pass
     measures_data = bool(problem.metrics) and problem.val_data is None
-    return not checks_by_pass and not measures_data and (form.sampler is not None or problem.knows_loss)
+    return not checks_by_pass and not measures_data and (config.sampler is not None or problem.knows_loss)
 
 
 def stages_of(job: Job, shares_passes: bool) -> Stages:
-    problem, form, source = job.problem, job.problem.form, job.source
+    problem, config, source = job.problem, job.problem.config, job.source
     measured = needs_final_pass(problem)
     verifying = Stage(_verify, verifies=True) if problem.verifies else None
     if source is None and not shares_passes:
-        return Stages(Stage(_advance), BEGIN, Stage(_conclude) if measured else None, verify=verifying)
+        return Stages(Stage(_advance), BEGIN, Stage(_finalize) if measured else None, verify=verifying)
 
     def blocks_of(sampler: Sampler) -> tuple[int, int] | None:
         return (source.block_length(sampler), sampler.batch_size) if source else None
@@ -94,17 +94,17 @@ def stages_of(job: Job, shares_passes: bool) -> Stages:
         sums = Stage(_add_up, (point,), blocks_of(job.pass_order.sampler) if source else None)
         return Stage(_with_totals, (function, point), totals=sums)
 
-    if form.sampler is None:
+    if config.sampler is None:
         advance = after_pass(_advance, passes.for_step)
     else:
-        advance = Stage(_advance, block=blocks_of(form.sampler))
-    reads = not problem.knows_loss or form.has_aux or form.keep
-    concluding = after_pass(_conclude, passes.for_report) if reads else Stage(_conclude)
+        advance = Stage(_advance, block=blocks_of(config.sampler))
+    reads = not problem.knows_loss or config.has_aux or config.keep
+    finalizing = after_pass(_finalize, passes.for_report) if reads else Stage(_finalize)
     reviewing = after_pass(_review, passes.for_review) if problem.reviews_by_pass else None
     if verifying and source:
         sums = Stage(_add_up_for_test, block=blocks_of(job.pass_order.sampler), verifies=True)
         verifying = verifying._replace(totals=sums)
-    return Stages(advance, BEGIN, concluding if measured else None, reviewing, verifying)
+    return Stages(advance, BEGIN, finalizing if measured else None, reviewing, verifying)
 
 
 def _begin(tile: Tile) -> PyTree:
@@ -120,8 +120,8 @@ def _advance(tile: Tile) -> PyTree:
     return run, Stacked(records), reached - clock
 
 
-def _conclude(tile: Tile) -> PyTree:
-    return tile.loop.lift(conclude)(tile.loop.problem, tile.run)
+def _finalize(tile: Tile) -> PyTree:
+    return tile.loop.lift(finalize)(tile.loop.problem, tile.run)
 
 
 def _verify(tile: Tile) -> PyTree:
@@ -135,14 +135,14 @@ def _verify(tile: Tile) -> PyTree:
 def _review(tile: Tile) -> PyTree:
     """The check that is due at this step, or with `until` set the one that a run gets as it ends."""
 
-    def check(problem: Problem, run: Run) -> Run:
+    def check(problem: Problem, run: RunState) -> RunState:
         return review(problem, run, last_review_due(problem, run) == (tile.controls.until > 0))
 
     return tile.loop.lift(check)(tile.loop.problem, tile.run)
 
 
 def _add_up(tile: Tile, point: Callable[..., passes.Pass]) -> PyTree:
-    def add_up(problem: Problem, run: Run) -> PyTree:
+    def add_up(problem: Problem, run: RunState) -> PyTree:
         _, clock, first_row, chunks, _ = tile.controls
         return passes.block_totals(problem, point(problem, run, clock).sums, first_row, chunks)
 
@@ -150,7 +150,7 @@ def _add_up(tile: Tile, point: Callable[..., passes.Pass]) -> PyTree:
 
 
 def _add_up_for_test(tile: Tile) -> PyTree:
-    def add_up(problem: Problem, run: Run, state: Any) -> PyTree:
+    def add_up(problem: Problem, run: RunState, state: Any) -> PyTree:
         _, _, first_row, chunks, _ = tile.controls
         return passes.block_totals(problem, next_request(problem, run, state).sums, first_row, chunks)
 
@@ -160,7 +160,7 @@ def _add_up_for_test(tile: Tile) -> PyTree:
 def _with_totals(tile: Tile, function: Callable[[Tile], PyTree], point: Callable[..., passes.Pass]) -> PyTree:
     """`function`, with the sums of a pass turned into the losses and gradient that they give."""
 
-    def finished(problem: Problem, run: Run) -> PyTree:
+    def finished(problem: Problem, run: RunState) -> PyTree:
         return point(problem, run, tile.controls.clock).finished(problem.data.totals)
 
     problem = tile.loop.problem

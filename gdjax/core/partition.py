@@ -19,26 +19,26 @@ UNTRAINED = ("buffer", "statistic")
 
 
 @dataclasses.dataclass(frozen=True)
-class Trains:
+class Trainable:
     dtype: np.dtype
 
 
 @dataclasses.dataclass(frozen=True)
-class Rides:
+class Buffer:
     """An array that does not train. A typed PRNG key travels as its raw data."""
 
     key_impl: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Fixed:
+class Static:
     """A leaf that is not an array: a function, a string, a dropout rate."""
 
     value: Any
 
 
 @dataclasses.dataclass(frozen=True)
-class Skeleton:
+class Partition:
     """All that is static about a tree of parameters.
 
     Rules and runs work on `x`: the same tree with None for what does not train, and each array in at least
@@ -46,10 +46,10 @@ class Skeleton:
     """
 
     treedef: Any
-    roles: tuple[Trains | Rides | Fixed, ...]
+    roles: tuple[Trainable | Buffer | Static, ...]
 
     @classmethod
-    def of(cls, params: PyTree) -> Skeleton:
+    def of(cls, params: PyTree) -> Partition:
         leaves, treedef = jax.tree.flatten(params)
         places = _places(params)
         trains = [_trains(leaf, place) for leaf, place in zip(leaves, places)]
@@ -62,25 +62,25 @@ class Skeleton:
     def trainable(self, tree: PyTree) -> PyTree:
         """The `x` part of the parameters, or of a tree like them such as their gradient."""
         pairs = zip(self.treedef.flatten_up_to(tree), self.roles)
-        return self._tree(_cast(a, widened(role.dtype)) if isinstance(role, Trains) else None for a, role in pairs)
+        return self._tree(_cast(a, widened(role.dtype)) if isinstance(role, Trainable) else None for a, role in pairs)
 
-    def riders(self, params: PyTree) -> list[Array]:
+    def buffers(self, params: PyTree) -> list[Array]:
         pairs = zip(jax.tree.leaves(params), self.roles)
-        return [jax.random.key_data(a) if role.key_impl else a for a, role in pairs if isinstance(role, Rides)]
+        return [jax.random.key_data(a) if role.key_impl else a for a, role in pairs if isinstance(role, Buffer)]
 
     def narrow(self, x: PyTree) -> PyTree:
         """`x` rounded to the user's own dtypes."""
-        dtypes = (role.dtype for role in self.roles if isinstance(role, Trains))
+        dtypes = (role.dtype for role in self.roles if isinstance(role, Trainable))
         return jax.tree.map(lambda leaf: _cast(leaf, next(dtypes)), x)
 
-    def join(self, x: PyTree, riders: list[Array]) -> PyTree:
+    def join(self, x: PyTree, buffers: list[Array]) -> PyTree:
         """The user's tree."""
-        trained, riding = iter(jax.tree.leaves(self.narrow(x))), iter(riders)
+        trained, riding = iter(jax.tree.leaves(self.narrow(x))), iter(buffers)
 
-        def leaf(role: Trains | Rides | Fixed) -> Any:
-            if isinstance(role, Rides):
+        def leaf(role: Trainable | Buffer | Static) -> Any:
+            if isinstance(role, Buffer):
                 return jax.random.wrap_key_data(next(riding), impl=role.key_impl) if role.key_impl else next(riding)
-            return next(trained) if isinstance(role, Trains) else role.value
+            return next(trained) if isinstance(role, Trainable) else role.value
 
         return self._tree(map(leaf, self.roles))
 
@@ -102,11 +102,11 @@ class Skeleton:
     @property
     def eps(self) -> float:
         """The machine epsilon of the coarsest leaf that trains."""
-        return max(float(jnp.finfo(role.dtype).eps) for role in self.roles if isinstance(role, Trains))
+        return max(float(jnp.finfo(role.dtype).eps) for role in self.roles if isinstance(role, Trainable))
 
     def running_statistics(self) -> list[str]:
         """The paths of the leaves in linen's `batch_stats`, NNX's `BatchStat`, Equinox's `State`."""
-        if not any(isinstance(role, Rides) for role in self.roles):
+        if not any(isinstance(role, Buffer) for role in self.roles):
             return []
         tree = self._tree(self.roles)
         pairs = zip(jax.tree.leaves_with_path(tree), _places(tree))
@@ -173,10 +173,10 @@ def _is_integer_array(leaf: Any) -> bool:
     return _is_array(leaf) and jnp.issubdtype(_dtype(leaf), jnp.integer)
 
 
-def _role(leaf: Any, trains: bool) -> Trains | Rides | Fixed:
+def _role(leaf: Any, trains: bool) -> Trainable | Buffer | Static:
     if trains:
         dtype = _dtype(leaf)
-        return Trains(jax.dtypes.canonicalize_dtype(dtype if jnp.issubdtype(dtype, jnp.inexact) else float))
+        return Trainable(jax.dtypes.canonicalize_dtype(dtype if jnp.issubdtype(dtype, jnp.inexact) else float))
     if not isinstance(leaf, ARRAYS) or isinstance(leaf, str):
-        return Fixed(leaf)
-    return Rides(jax.random.key_impl(leaf) if is_key(leaf) else None)
+        return Static(leaf)
+    return Buffer(jax.random.key_impl(leaf) if is_key(leaf) else None)

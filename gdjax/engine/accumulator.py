@@ -12,17 +12,17 @@ from gdjax.engine.workers import Task
 from gdjax.pytree import PyTree
 
 
-class Tally:
+class PassAccumulator:
     """In 64 bits, since there may be very many blocks, and in their order, so that the threads change no bit."""
 
-    def __init__(self, voyage: Any, stage: Stage) -> None:
-        self._voyage, self._stage, self.device = voyage, stage, voyage.device
+    def __init__(self, loaded: Any, stage: Stage) -> None:
+        self._loaded, self._stage, self.device = loaded, stage, loaded.device
         self._parts: dict[int, PyTree] = {}
         self._sums: PyTree = None
 
     def task(self, first_row: int, chunks: int, block: PyTree = None) -> Task:
         def add(_: Any) -> None:
-            totals = self._voyage.call(self._stage, self._voyage.clock, first_row, chunks, block=block)
+            totals = self._loaded.call(self._stage, self._loaded.clock, first_row, chunks, block=block)
             self._parts[first_row] = jax.tree.map(lambda a: np.asarray(a, np.result_type(a.dtype, np.float64)), totals)
 
         return add
@@ -36,5 +36,5 @@ class Tally:
     @property
     def totals(self) -> PyTree:
         with np.errstate(over="ignore"):
-            shapes = self._voyage.programs.shapes(self._stage)
+            shapes = self._loaded.programs.shapes(self._stage)
             return jax.tree.map(lambda total, like: np.asarray(total, like.dtype), self._sums, shapes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax
 import numpy as np
 
-from gdjax.engine.group import Fleet
+from gdjax.engine.group import RunGroup
 from gdjax.run.history import finished_history
 from gdjax.run.packing import Packed
 from gdjax.run.report import assemble
@@ -13,17 +13,17 @@ from gdjax.run.result import Result
 from gdjax.run.status import RUNNING, Status
 
 
-def harvest(fleet: Fleet, halt: int) -> Result:
+def collect(group: RunGroup, halt: int) -> Result:
     """One run's result if the fleet is solo, and else a result whose arrays have one entry a run."""
-    run, outcome = fleet.state.tree, fleet.outcome
-    stopped = np.where(fleet.pruned, Status.PRUNED, np.where(fleet.clock < fleet.job.budget, halt, Status.MAX_STEPS))
+    run, outcome = group.state.tree, group.outcome
+    stopped = np.where(group.pruned, Status.PRUNED, np.where(group.clock < group.job.budget, halt, Status.MAX_STEPS))
     status = np.where(outcome.status == RUNNING, stopped, outcome.status).astype(np.int32)
     steps = np.asarray(run.steps).reshape(-1)
-    history = finished_history(fleet.records, fleet.marks, steps)
-    if not fleet.solo:
-        return assemble(fleet.job.problem, run.replace(steps=steps), outcome._replace(status=status), history)
+    history = finished_history(group.records, group.marks, steps)
+    if not group.solo:
+        return assemble(group.job.problem, run.replace(steps=steps), outcome._replace(status=status), history)
     history = jax.tree.map(lambda array: array[0], history)
-    result = assemble(fleet.job.problem, run.replace(steps=steps[0]), outcome, history)
+    result = assemble(group.job.problem, run.replace(steps=steps[0]), outcome, history)
     if isinstance(outcome.x, Packed):  # it was taken apart on the host
         result = result.replace(
             params=jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, result.params)

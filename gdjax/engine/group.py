@@ -14,31 +14,31 @@ import numpy as np
 from gdjax.compile.cpu.factorizations import FACTORIZATIONS
 from gdjax.compile.plan import Plan, Work, make_plan
 from gdjax.compile.programs import Programs
-from gdjax.compile.signature import blueprint_of
+from gdjax.compile.signature import signature_of
 from gdjax.compile.spacing import spacing_of
 from gdjax.compile.stages import Stages, can_share_passes, stages_of
 from gdjax.data.chunks import rows_of
 from gdjax.engine.pacing import Pace
-from gdjax.engine.parking import Slab, Solo, Table, slabs_of
-from gdjax.engine.workers import Site
+from gdjax.engine.parking import DeviceStore, HostStore, TileSet, tile_sets_of
+from gdjax.engine.workers import Workers
 from gdjax.pytree import Column, PyTree, tree_bytes
 from gdjax.run.job import Job
-from gdjax.run.outcome import Outcome, conclude, judged_status
+from gdjax.run.outcome import Outcome, finalize, judged_status
 from gdjax.run.status import RUNNING
 
 RESIDENT_BYTES = 2**12  # a larger shared array is put on each device once, and not sent with every call
 
 
-class Fleet:
-    def __init__(self, job: Job, site: Site, width: int | None, solo: bool = False, together: float = 1) -> None:
+class RunGroup:
+    def __init__(self, job: Job, workers: Workers, width: int | None, solo: bool = False, together: float = 1) -> None:
         """`together` is the share of the runs that will be live at once, for most of the time."""
-        self.job, self.site, self.solo = job, site, solo
-        self.blueprint, self._leaves = blueprint_of(job)
+        self.job, self.workers, self.solo = job, workers, solo
+        self.signature, self._leaves = signature_of(job)
         self.plan = self._plan(math.ceil(together * job.runs), math.ceil(together * job.cohort), 1 if solo else width)
         if together < 1:  # every run begins, and most take only a few steps
             brief = self._plan(job.runs, job.cohort, self.plan.width, brief=True)
             self.plan = dataclasses.replace(self.plan, tiles=brief.tiles)
-        self.spacing = spacing_of(job, self.blueprint, self.plan.width)
+        self.spacing = spacing_of(job, self.signature, self.plan.width)
         self._resident: dict[Any, list[Any]] = {}
         self._programs: Programs | None = None
         self.pace = Pace()
@@ -50,18 +50,18 @@ class Fleet:
     @property
     def programs(self) -> Programs:
         if self._programs is None or self._programs.plan is not self.plan:  # a replay or a checkpoint sets the plan
-            self._programs = Programs(self.blueprint, self.plan)
+            self._programs = Programs(self.signature, self.plan)
         return self._programs
 
     @property
     def factorizes(self) -> bool:
         """Whether any of the user's functions calls LAPACK."""
-        return not self.blueprint.user_primitives.isdisjoint(FACTORIZATIONS)
+        return not self.signature.user_primitives.isdisjoint(FACTORIZATIONS)
 
     @property
     def bytes_needed(self) -> tuple[int, int]:
         """For the runs and for their history. Results are copied once as they are assembled."""
-        state = self.blueprint.state_bytes + tree_bytes(self.blueprint.run.x) + 48 + 12 * len(self.job.choices)
+        state = self.signature.state_bytes + tree_bytes(self.signature.run.x) + 48 + 12 * len(self.job.choices)
         history = 2 * tree_bytes(self._record_shapes) * self.spacing.count(self.job.budget)
         return self.job.runs * state, self.job.runs * history
 
@@ -69,15 +69,15 @@ class Fleet:
         runs = self.job.runs
         self.marks = self.spacing.marks(self.job.budget)
         self.clock, self.status = np.full(runs, -1, np.int32), np.full(runs, RUNNING, np.int32)
-        self.pruned, self.concluded = np.zeros(runs, bool), np.zeros(runs, bool)
+        self.pruned, self.finalized = np.zeros(runs, bool), np.zeros(runs, bool)
         self.rung_cost = np.full(runs, np.nan)  # what pruning measured at the first rung
-        self.state = (Solo if self.solo else Table)(self.blueprint.run, runs)
+        self.state = (DeviceStore if self.solo else HostStore)(self.signature.run, runs)
         self.records = jax.tree.map(lambda a: np.zeros((runs, len(self.marks), *a.shape), a.dtype), self._record_shapes)
-        self.outcomes: Table | None = None
+        self.outcomes: HostStore | None = None
 
     def arrays(self) -> dict[str, np.ndarray]:
         """All that changes as the runs advance, with one entry a run. These are not copies."""
-        marks = {"clock": self.clock, "status": self.status, "pruned": self.pruned, "concluded": self.concluded}
+        marks = {"clock": self.clock, "status": self.status, "pruned": self.pruned, "concluded": self.finalized}
         marks["rung_cost"] = self.rung_cost
         tables = {"state": self.state} | ({"outcome": self.outcomes} if self.outcomes else {})
         columns = {f"{name}{i}": a for name, table in tables.items() for i, a in enumerate(table.columns())}
@@ -85,12 +85,14 @@ class Fleet:
 
     def compile(self, copies: dict[Any, Any]) -> list[Future[Any]]:
         """Starts compiling, and puts shared arrays on the devices. Fleets that share `copies` share those too."""
-        devices = dict.fromkeys(self.site.lanes[: 1 if self.solo else None])
+        devices = dict.fromkeys(self.workers.lanes[: 1 if self.solo else None])
         # A search nearly always comes to the second-order test, and most runs of other rules never do.
         stages = [stage for stage in self.stages.all if not stage.verifies or self.job.problem.rule.traits.searches]
         futures = [self.programs.compile(stage, device) for stage in stages for device in devices]
-        if self.stages.conclude and self.outcomes is None:
-            self.outcomes = (Solo if self.solo else Table)(self.programs.shapes(self.stages.conclude), self.job.runs)
+        if self.stages.finalize and self.outcomes is None:
+            self.outcomes = (DeviceStore if self.solo else HostStore)(
+                self.programs.shapes(self.stages.finalize), self.job.runs
+            )
         for device in devices:
             if device not in self._resident:
                 self._resident[device] = [_placed(leaf, device, copies) for leaf in self._leaves]
@@ -113,12 +115,12 @@ class Fleet:
     @property
     def unmeasured(self) -> np.ndarray:
         """The runs that have moved since their outcome was last measured."""
-        return ~self.concluded & (self.outcomes is not None)
+        return ~self.finalized & (self.outcomes is not None)
 
-    def slabs(self, rows: np.ndarray) -> list[Slab]:
+    def tile_sets(self, rows: np.ndarray) -> list[TileSet]:
         if self.solo or not len(rows):
-            return [Slab(rows[None], self.plan)] * len(rows)
-        return slabs_of(rows, self.job.cohort, self.plan, len(self.site.lanes))
+            return [TileSet(rows[None], self.plan)] * len(rows)
+        return tile_sets_of(rows, self.job.cohort, self.plan, len(self.workers.lanes))
 
     def leaves_on(self, device: Any) -> list[Any]:
         return self._resident[device]
@@ -128,29 +130,31 @@ class Fleet:
         """Of concluded runs. The status is still RUNNING for those that nothing within them stopped."""
         if self.outcomes is not None:
             return self.outcomes.tree
-        outcome = conclude(self.job.problem, self.state.tree)
+        outcome = finalize(self.job.problem, self.state.tree)
         return outcome._replace(
             status=judged_status(self.job.problem, outcome, self.state.tree, self.state.tree.first_loss)
         )
 
     def _plan(self, runs: int, cohort: int, width: int | None, brief: bool = False) -> Plan:
-        blueprint, sampler = self.blueprint, self.job.problem.form.sampler
-        data = blueprint.data
+        signature, sampler = self.signature, self.job.problem.config.sampler
+        data = signature.data
         batch_bytes = tree_bytes(data) // rows_of(data) * sampler.batch_size if sampler else 0
-        sizes = blueprint.state_bytes, batch_bytes, blueprint.cohort_bytes
-        shared = self.solo and not self.site.sharded and can_share_passes(self.job.problem)
-        pass_cost = blueprint.pass_cost if shared else None
-        cost, unshared_cost = blueprint.costs
-        work = Work(runs, cohort, cost, unshared_cost, *sizes, blueprint.flips, pass_cost, brief)
-        plan = make_plan(work, self.site.hardware, width)
-        if blueprint.calls_back:  # a callback may be slow, and a call takes every tile through at least one step
+        sizes = signature.state_bytes, batch_bytes, signature.cohort_bytes
+        shared = self.solo and not self.workers.sharded and can_share_passes(self.job.problem)
+        pass_cost = signature.pass_cost if shared else None
+        cost, unshared_cost = signature.costs
+        work = Work(runs, cohort, cost, unshared_cost, *sizes, signature.flips, pass_cost, brief)
+        plan = make_plan(work, self.workers.hardware, width)
+        if signature.calls_back:  # a callback may be slow, and a call takes every tile through at least one step
             plan = dataclasses.replace(plan, tiles=1)
-        return dataclasses.replace(plan, fused=False, flipped=False) if self.site.sharded else plan
+        return dataclasses.replace(plan, fused=False, flipped=False) if self.workers.sharded else plan
 
     @functools.cached_property
     def _record_shapes(self) -> PyTree:
-        form, run = self.job.problem.form, self.blueprint.run
-        return {n: jax.eval_shape(form.skeleton.narrow, run.x) if n == "params" else run.loss for n in form.recorded}
+        config, run = self.job.problem.config, self.signature.run
+        return {
+            n: jax.eval_shape(config.partition.narrow, run.x) if n == "params" else run.loss for n in config.recorded
+        }
 
 
 def _placed(leaf: Any, device: Any, copies: dict[Any, Any]) -> Any:

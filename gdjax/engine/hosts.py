@@ -11,13 +11,13 @@ import jax
 import numpy as np
 
 from gdjax.compile.hardware import Hardware
-from gdjax.engine.group import Fleet
-from gdjax.engine.workers import Site
+from gdjax.engine.group import RunGroup
+from gdjax.engine.workers import Workers
 from gdjax.run.job import Job
 from gdjax.storage.digests import identity
 
 
-class Team:
+class Hosts:
     """Every process holds the whole table, advances a share of it, and hears of the rest at each exchange."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
@@ -26,12 +26,12 @@ class Team:
         self.rank: int = 0 if alone else jax.process_index()
         self._jobs = jobs
 
-    def agree(self, site: Site) -> Site:
+    def agree(self, workers: Workers) -> Workers:
         """`site`, set to plan as the first process does. Refuses processes that were given different problems."""
         if self.size == 1:
-            return site
+            return workers
         self.require_same(identity(self._jobs) | {"budget": [job.budget for job in self._jobs]})
-        return site._replace(agreed=Hardware(*json.loads(self.gathered(json.dumps(site.hardware).encode())[0])))
+        return workers._replace(agreed=Hardware(*json.loads(self.gathered(json.dumps(workers.hardware).encode())[0])))
 
     def require_same(self, parts: dict[str, Any]) -> None:
         if self.size == 1:
@@ -40,22 +40,22 @@ class Team:
         if different := [name for name in parts if any(theirs[name] != parts[name] for theirs in heard)]:
             raise ValueError(f"Every process must make the same call, but they differ in their {', '.join(different)}.")
 
-    def owners(self, fleets: Sequence[Fleet], pending: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def owners(self, groups: Sequence[RunGroup], pending: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The process that takes each pending run, or -1. Whole tiles are dealt round in turn."""
         owners, dealt = [], 0
-        for fleet, mask in zip(fleets, pending):
+        for group, mask in zip(groups, pending):
             if self.size == 1:
                 owners.append(mask.astype(np.int8) - 1)
                 continue
-            tiles = dealt + (np.cumsum(mask) - 1) // fleet.plan.width
+            tiles = dealt + (np.cumsum(mask) - 1) // group.plan.width
             owners.append(np.where(mask, tiles % self.size, -1))
             dealt = tiles[-1] + 1
         return owners
 
-    def exchange(self, fleets: Sequence[Fleet], owners: Sequence[np.ndarray]) -> None:
+    def exchange(self, groups: Sequence[RunGroup], owners: Sequence[np.ndarray]) -> None:
         if self.size == 1:
             return
-        tables = [(array, owner) for fleet, owner in zip(fleets, owners) for array in fleet.arrays().values()]
+        tables = [(array, owner) for group, owner in zip(groups, owners) for array in group.arrays().values()]
         mine = b"".join(array[owner == self.rank].tobytes() for array, owner in tables)
         for rank, message in enumerate(self.gathered(mine)):
             start = 0

@@ -30,16 +30,16 @@ class Stopwatch:
 
     def __init__(self, programs: Programs, job: Job, tiles: int) -> None:
         self._programs, self._tiles = programs, tiles
-        self._check_every, self._costly = job.problem.form.check_every, is_costly(job.problem)
-        self._noisy = job.problem.form.noisy
+        self._check_every, self._costly = job.problem.config.check_every, is_costly(job.problem)
+        self._noisy = job.problem.config.noisy
         self._allowance, self._seconds, self._most_steps = programs.kept.allowance, CALL, math.inf
-        blueprint = programs.blueprint
-        if blueprint.irregular:
+        signature = programs.signature
+        if signature.irregular:
             self._allowance = 1.0, 1.0
             self._seconds = min(CALL, 10 * _parking_seconds(programs, tiles * programs.plan.width))
-            if blueprint.calls_back or job.seconds < math.inf:
+            if signature.calls_back or job.seconds < math.inf:
                 self._most_steps = WATCHED_STEPS
-            elif "while" in blueprint.user_primitives:
+            elif "while" in signature.user_primitives:
                 self._most_steps = LOOPING_STEPS
 
     @property
@@ -92,15 +92,15 @@ class Pace:
         """Steps before the runs are parked, and those still live are packed into new tiles."""
         if programs.on_demand:
             return max(1, int(LONG_ROUND / (_tile_step_seconds(programs) * -(-live // programs.plan.width))))
-        if clock < 0 and live > 1 and (programs.kept.tile_step_seconds is None or programs.blueprint.irregular):
+        if clock < 0 and live > 1 and (programs.kept.tile_step_seconds is None or programs.signature.irregular):
             return 2  # to time them, or a time limit could all go to the first tiles
         self._calm_rounds, self._live = self._calm_rounds + 1 if live > 0.95 * self._live else 0, live
-        blueprint, width = programs.blueprint, programs.plan.width
+        signature, width = programs.signature, programs.plan.width
         tiles = -(-live // width)
         step = _tile_step_seconds(programs) * -(-tiles // workers)
         parking = _parking_seconds(programs, live)
         steps = (max(ROUND, 30 * parking) if live > 1 else CALL) / step
-        if blueprint.problem.stop and width > 1 and tiles > workers:
+        if signature.problem.stop and width > 1 and tiles > workers:
             # Packing often wastes time on the host, and packing seldom wastes it on runs that have ended.
             cost = parking / step
             balanced = max(2 * cost, math.sqrt(4 * cost * max(clock, 0)), clock / 4, 8)
@@ -109,7 +109,7 @@ class Pace:
 
 
 def _parking_seconds(programs: Programs, runs: int) -> float:
-    return ROUND_OVERHEAD + runs * (PARKING_PER_RUN + PARKING_PER_BYTE * programs.blueprint.state_bytes)
+    return ROUND_OVERHEAD + runs * (PARKING_PER_RUN + PARKING_PER_BYTE * programs.signature.state_bytes)
 
 
 def _tile_step_seconds(programs: Programs) -> float:

@@ -12,7 +12,7 @@ from gdjax.compile.plan import Plan
 from gdjax.pytree import PyTree
 
 
-class Slab:
+class TileSet:
     """The runs that one compiled call takes: a line of row numbers for each tile."""
 
     def __init__(self, tiles: np.ndarray, plan: Plan) -> None:
@@ -31,7 +31,7 @@ class Slab:
         return np.asarray(array).reshape(math.prod(leading), *array.shape[len(leading) :])[: len(self.rows)]
 
 
-def slabs_of(rows: np.ndarray, cohort: int, plan: Plan, workers: int) -> list[Slab]:
+def tile_sets_of(rows: np.ndarray, cohort: int, plan: Plan, workers: int) -> list[TileSet]:
     """`rows`, which are sorted, in equal slabs. A part-filled tile repeats its last run, which changes no result."""
     firsts = np.flatnonzero(np.diff(rows // cohort, prepend=-1)) if plan.shares else np.zeros(1, int)
     ends = np.append(firsts[1:], len(rows))
@@ -40,10 +40,10 @@ def slabs_of(rows: np.ndarray, cohort: int, plan: Plan, workers: int) -> list[Sl
     starts = np.repeat(firsts, counts) + plan.width * within
     tiles = rows[np.minimum(starts[:, None] + np.arange(plan.width), np.repeat(ends - 1, counts)[:, None])]
     count = min(len(tiles), workers * -(-len(tiles) // (workers * plan.tiles)))
-    return [Slab(tiles[first::count], plan) for first in range(count)]
+    return [TileSet(tiles[first::count], plan) for first in range(count)]
 
 
-class Table:
+class HostStore:
     """A pytree for each of many runs, kept on the host as one array a leaf. A typed PRNG key is kept as its data."""
 
     def __init__(self, like: PyTree, runs: int) -> None:
@@ -59,12 +59,12 @@ class Table:
         """The leaves as host arrays with one entry a run. Writing to them changes the table."""
         return self.leaves
 
-    def take(self, slab: Slab) -> list[Any]:
-        return self._typed([slab.pack(leaf, slab.rows) for leaf in self.leaves])
+    def take(self, tile_set: TileSet) -> list[Any]:
+        return self._typed([tile_set.pack(leaf, tile_set.rows) for leaf in self.leaves])
 
-    def put(self, slab: Slab, tree: PyTree) -> None:
+    def put(self, tile_set: TileSet, tree: PyTree) -> None:
         for leaf, new in zip(self.leaves, self._raw(jax.tree.leaves(tree))):
-            _as_items(leaf)[slab.rows] = _as_items(slab.unpack(new))
+            _as_items(leaf)[tile_set.rows] = _as_items(tile_set.unpack(new))
 
     def _blank(self, shapes: list[Any], runs: int) -> list[Any]:
         return [np.zeros((runs, *shape.shape), shape.dtype) for shape in self._raw_shapes(shapes)]
@@ -81,17 +81,17 @@ class Table:
         ]
 
 
-class Solo(Table):
+class DeviceStore(HostStore):
     """The pytree of a lone run, which stays on its device and keeps its sharding."""
 
     def columns(self) -> list[np.ndarray]:
         self.leaves = [np.array(a) if hasattr(a, "__array__") else np.zeros(a.shape, a.dtype) for a in self.leaves]
         return [leaf[None] for leaf in self.leaves]
 
-    def take(self, slab: Slab) -> list[Any]:
+    def take(self, tile_set: TileSet) -> list[Any]:
         return self._typed(self.leaves)
 
-    def put(self, slab: Slab, tree: PyTree) -> None:
+    def put(self, tile_set: TileSet, tree: PyTree) -> None:
         self.leaves = self._raw(jax.tree.leaves(tree))
 
     def _blank(self, shapes: list[Any], runs: int) -> list[Any]:

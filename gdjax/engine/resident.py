@@ -8,91 +8,93 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gdjax.engine.group import Fleet
-from gdjax.engine.loaded import Errand, Voyage
+from gdjax.engine.group import RunGroup
+from gdjax.engine.loaded import LoadedTiles, WorkItem
 from gdjax.engine.pacing import turn_steps
-from gdjax.engine.parking import Slab
+from gdjax.engine.parking import TileSet
 from gdjax.engine.workers import Task
 
 Dispatch = Callable[[Sequence[Task]], None]
 
 
-class Leg(NamedTuple):
+class Segment(NamedTuple):
     """Some runs of a fleet, and the steps that they take in this round."""
 
-    errand: Errand
+    item: WorkItem
     rows: np.ndarray
     clock: int
     until: int
 
 
-def advance(errands: Sequence[Errand], dispatch: Dispatch) -> bool:
+def advance(items: Sequence[WorkItem], dispatch: Dispatch) -> bool:
     """Takes the runs some way toward their limits. Returns whether any had a way to go."""
-    legs, tasks = [leg for errand in errands for leg in _legs(errand)], []
-    packed = [leg.errand.fleet.slabs(leg.rows) for leg in legs]
-    tiles = sum(len(slab.tiles) for slabs in packed for slab in slabs)
-    for (errand, _, clock, until), slabs in zip(legs, packed):
-        fleet = errand.fleet
-        turn = turn_steps(fleet.programs, tiles, len(fleet.site.lanes), until - clock)
+    segments, tasks = [segment for item in items for segment in _segments(item)], []
+    packed = [segment.item.group.tile_sets(segment.rows) for segment in segments]
+    tiles = sum(len(tile_set.tiles) for tile_sets in packed for tile_set in tile_sets)
+    for (item, _, clock, until), tile_sets in zip(segments, packed):
+        group = item.group
+        turn = turn_steps(group.programs, tiles, len(group.workers.lanes), until - clock)
         if turn < until - clock:
-            slabs = [Slab(tile[None], fleet.plan) for slab in slabs for tile in slab.tiles]
-        tasks += [functools.partial(_advance, errand, slab, clock, until, turn) for slab in slabs]
+            tile_sets = [TileSet(tile[None], group.plan) for tile_set in tile_sets for tile in tile_set.tiles]
+        tasks += [functools.partial(_advance, item, tile_set, clock, until, turn) for tile_set in tile_sets]
     dispatch(tasks)
-    tests = [functools.partial(_verify, errand, voyage) for errand in errands for voyage in errand.paused_voyages()]
+    tests = [functools.partial(_verify, item, loaded) for item in items for loaded in item.paused_loaded_sets()]
     dispatch(tests)
     return bool(tasks or tests)
 
 
-def conclude(errands: Sequence[Errand], dispatch: Dispatch) -> None:
-    slabs = [(errand.fleet, slab) for errand in errands for slab in errand.fleet.slabs(np.flatnonzero(errand.mine))]
-    dispatch([functools.partial(_conclude, *pair) for pair in slabs])
+def finalize(items: Sequence[WorkItem], dispatch: Dispatch) -> None:
+    tile_sets = [
+        (item.group, tile_set) for item in items for tile_set in item.group.tile_sets(np.flatnonzero(item.mine))
+    ]
+    dispatch([functools.partial(_finalize, *pair) for pair in tile_sets])
 
 
-def _legs(errand: Errand) -> list[Leg]:
-    fleet, limit, rows = errand.fleet, errand.limit, np.flatnonzero(errand.behind)
+def _segments(item: WorkItem) -> list[Segment]:
+    group, limit, rows = item.group, item.limit, np.flatnonzero(item.behind)
     if not len(rows):
         return []
-    clocks = fleet.clock[rows]
+    clocks = group.clock[rows]
     earliest = int(clocks.min())
-    span = fleet.pace.round_steps(fleet.programs, len(rows), len(fleet.site.lanes), earliest)
+    span = group.pace.round_steps(group.programs, len(rows), len(group.workers.lanes), earliest)
     until = limit if limit - earliest < 1.25 * span else earliest + span
     if clocks.max() == earliest:
-        return [Leg(errand, rows, earliest, until)]
+        return [Segment(item, rows, earliest, until)]
     starts, counts = np.unique(clocks[clocks < until], return_counts=True)
     ends = np.full(len(starts), until)
     # Runs that go on after a test stand at many steps. Those too few for a tile first join up, pair by pair.
-    few = np.flatnonzero((2 * counts <= fleet.plan.width) & (starts >= 0))
+    few = np.flatnonzero((2 * counts <= group.plan.width) & (starts >= 0))
     if len(few) > 1:
         ends[few] = starts[few]
         ends[few[:-1:2]] = starts[few[1::2]]
     pairs = zip(starts.tolist(), ends.tolist())
-    return [Leg(errand, rows[clocks == clock], clock, end) for clock, end in pairs if clock < end]
+    return [Segment(item, rows[clocks == clock], clock, end) for clock, end in pairs if clock < end]
 
 
-def _advance(errand: Errand, slab: Slab, clock: int, until: int, turn: int, device: Any) -> Task | None:
+def _advance(item: WorkItem, tile_set: TileSet, clock: int, until: int, turn: int, device: Any) -> Task | None:
     """Takes a turn of so many steps, and returns the task that takes the next."""
-    if clock >= 0 and errand.halted():
+    if clock >= 0 and item.halted():
         return None
-    voyage = Voyage(errand.fleet, slab, clock).board(device)
-    voyage.advance(min(until, clock + turn), errand.halted)
-    voyage.park()
-    if errand.fleet.stages.conclude and voyage.clock == errand.limit:  # spares unparking them only for that
-        _measure(voyage)
-    goes_on = voyage.clock < until and not voyage.status.all()
-    return functools.partial(_advance, errand, slab, voyage.clock, until, turn) if goes_on else None
+    loaded = LoadedTiles(item.group, tile_set, clock).load(device)
+    loaded.advance(min(until, clock + turn), item.halted)
+    loaded.park()
+    if item.group.stages.finalize and loaded.clock == item.limit:  # spares unparking them only for that
+        _measure(loaded)
+    goes_on = loaded.clock < until and not loaded.status.all()
+    return functools.partial(_advance, item, tile_set, loaded.clock, until, turn) if goes_on else None
 
 
-def _verify(errand: Errand, voyage: Voyage, device: Any) -> None:
-    voyage.board(device)
-    while not errand.halted() and voyage.verify():
+def _verify(item: WorkItem, loaded: LoadedTiles, device: Any) -> None:
+    loaded.load(device)
+    while not item.halted() and loaded.verify():
         pass
-    voyage.park()
+    loaded.park()
 
 
-def _conclude(fleet: Fleet, slab: Slab, device: Any) -> None:
-    _measure(Voyage(fleet, slab, 0).board(device))
+def _finalize(group: RunGroup, tile_set: TileSet, device: Any) -> None:
+    _measure(LoadedTiles(group, tile_set, 0).load(device))
 
 
-def _measure(voyage: Voyage) -> None:
-    outcome, start = voyage.measured(), Voyage(voyage.fleet, voyage.slab, -1)
-    voyage.settle(outcome, start.board(voyage.device).measured() if voyage.doubts(outcome) else None)
+def _measure(loaded: LoadedTiles) -> None:
+    outcome, start = loaded.measured(), LoadedTiles(loaded.group, loaded.tile_set, -1)
+    loaded.settle(outcome, start.load(loaded.device).measured() if loaded.doubts(outcome) else None)

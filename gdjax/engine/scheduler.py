@@ -17,9 +17,9 @@ import numpy as np
 from gdjax.compile.cpu.blas import single_threaded_blas
 from gdjax.data.source import SourceError
 from gdjax.engine import resident, streamed
-from gdjax.engine.group import Fleet
-from gdjax.engine.hosts import Team
-from gdjax.engine.loaded import Errand
+from gdjax.engine.group import RunGroup
+from gdjax.engine.hosts import Hosts
+from gdjax.engine.loaded import WorkItem
 from gdjax.engine.memory import room_for
 from gdjax.engine.progress import Progress
 from gdjax.engine.workers import Task
@@ -31,7 +31,7 @@ EXCHANGE_SECONDS = 10.0  # between processes, after which the live runs are deal
 class Rung(NamedTuple):
     limits: Sequence[int]  # a step for each fleet
     # May prune runs or recall them, once every run has been measured there. True asks for the same rung again.
-    act: Callable[[Sequence[Fleet]], bool | None]
+    act: Callable[[Sequence[RunGroup]], bool | None]
 
 
 class Store(Protocol):
@@ -39,23 +39,23 @@ class Store(Protocol):
 
     every: float  # seconds between saves
 
-    def recall(self, fleets: Sequence[Fleet]) -> int: ...
-    def restore(self, fleets: Sequence[Fleet]) -> None: ...
-    def save_if_due(self, fleets: Sequence[Fleet], rungs: int) -> None: ...
-    def save(self, fleets: Sequence[Fleet], rungs: int) -> None: ...
+    def recall(self, groups: Sequence[RunGroup]) -> int: ...
+    def restore(self, groups: Sequence[RunGroup]) -> None: ...
+    def save_if_due(self, groups: Sequence[RunGroup], rungs: int) -> None: ...
+    def save(self, groups: Sequence[RunGroup], rungs: int) -> None: ...
 
 
-def advance_alone(fleet: Fleet) -> None:
+def advance_alone(group: RunGroup) -> None:
     """Takes a fleet to its budget within this process, and does not measure it there."""
-    scheduler = Scheduler([fleet], Team([]), time.monotonic(), Progress([fleet], False, 1))
+    scheduler = Scheduler([group], Hosts([]), time.monotonic(), Progress([group], False, 1))
     with scheduler._prepared():
-        scheduler._advance([fleet.job.budget])
+        scheduler._advance([group.job.budget])
 
 
 class Scheduler:
-    def __init__(self, fleets: Sequence[Fleet], team: Team, started: float, progress: Progress) -> None:
-        self.fleets, self.team, self.site = fleets, team, fleets[0].site
-        self.halts = [0] * len(fleets)  # the status of runs that were stopped from outside; all processes agree on it
+    def __init__(self, groups: Sequence[RunGroup], hosts: Hosts, started: float, progress: Progress) -> None:
+        self.groups, self.hosts, self.workers = groups, hosts, groups[0].workers
+        self.halts = [0] * len(groups)  # the status of runs that were stopped from outside; all processes agree on it
         self._started, self._interrupted = started, False
         self._terminating = False  # a SIGTERM waits for the runs to be saved
         self._sigterm_handler: Any = None  # the one that was set before
@@ -66,52 +66,52 @@ class Scheduler:
 
     def run(self, rungs: Sequence[Rung] = (), store: Store | None = None) -> None:
         """Takes every run to its end, or as far as time and Ctrl-C allow, and measures it there."""
-        self._store, self._rungs_passed = store, store.recall(self.fleets) if store else 0
+        self._store, self._rungs_passed = store, store.recall(self.groups) if store else 0
         with self._prepared(), contextlib.ExitStack() as stack:
             if store:
-                store.restore(self.fleets)
+                store.restore(self.groups)
                 stack.enter_context(self._deferring_termination())
             stack.enter_context(self._deferring_interrupts())
             try:
                 self._climb(rungs)
             except SourceError:
-                if store and self.team.size == 1:  # the parked runs are sound
-                    store.save(self.fleets, self._rungs_passed)
+                if store and self.hosts.size == 1:  # the parked runs are sound
+                    store.save(self.groups, self._rungs_passed)
                 raise
             if store:
                 self._save(store)
 
     @contextlib.contextmanager
     def _prepared(self) -> Iterator[None]:
-        state, history = map(sum, zip(*(fleet.bytes_needed for fleet in self.fleets)))
-        with room_for(sum(fleet.job.runs for fleet in self.fleets), state, history):
-            for fleet in self.fleets:
-                fleet.allocate()
+        state, history = map(sum, zip(*(group.bytes_needed for group in self.groups)))
+        with room_for(sum(group.job.runs for group in self.groups), state, history):
+            for group in self.groups:
+                group.allocate()
         with contextlib.closing(self._progress), contextlib.ExitStack() as stack:
             self._compile()
-            if any(fleet.factorizes and not fleet.solo for fleet in self.fleets):
+            if any(group.factorizes and not group.solo for group in self.groups):
                 stack.enter_context(single_threaded_blas())
             yield
 
     def _save(self, store: Store) -> None:
-        store.save(self.fleets, self._rungs_passed)
-        self.team.gathered(b"")  # a process that ends takes the others with it, so all wait for the one that writes
+        store.save(self.groups, self._rungs_passed)
+        self.hosts.gathered(b"")  # a process that ends takes the others with it, so all wait for the one that writes
 
     def _climb(self, rungs: Sequence[Rung]) -> None:
         while self._rungs_passed < len(rungs):
             limits, act = rungs[self._rungs_passed]
             if not self._advance(limits):
                 break
-            self._conclude()
-            self._rungs_passed += not act(self.fleets)
+            self._finalize()
+            self._rungs_passed += not act(self.groups)
         else:
-            self._advance([fleet.job.budget for fleet in self.fleets])
-        self._conclude()
+            self._advance([group.job.budget for group in self.groups])
+        self._finalize()
 
     def _compile(self) -> None:
         futures = []
-        for fleet in self.fleets:
-            futures += fleet.compile(self._copies)
+        for group in self.groups:
+            futures += group.compile(self._copies)
             self._progress.update()
         for future in futures:
             while not future.done() and not wait([future], timeout=0.1).done:
@@ -121,56 +121,56 @@ class Scheduler:
     def _advance(self, limits: Sequence[int]) -> bool:
         """Whether every live run reached its limit."""
         period = min(
-            self._store.every if self._store else math.inf, EXCHANGE_SECONDS if self.team.size > 1 else math.inf
+            self._store.every if self._store else math.inf, EXCHANGE_SECONDS if self.hosts.size > 1 else math.inf
         )
         while True:
-            behind = [fleet.live & (fleet.clock < limit) for fleet, limit in zip(self.fleets, limits)]
-            pending = [mask & (f.clock < 0) if halt else mask for f, mask, halt in zip(self.fleets, behind, self.halts)]
+            behind = [group.live & (group.clock < limit) for group, limit in zip(self.groups, limits)]
+            pending = [mask & (f.clock < 0) if halt else mask for f, mask, halt in zip(self.groups, behind, self.halts)]
             if not any(mask.any() for mask in pending):
                 return not any(mask.any() for mask in behind)
-            owners = self.team.owners(self.fleets, pending)
+            owners = self.hosts.owners(self.groups, pending)
             self._work(limits, owners, time.monotonic() + period)
-            self.team.exchange(self.fleets, owners)
-            heard = self.team.gathered(bytes([self._terminating, *map(self._halt, self.fleets)]))
+            self.hosts.exchange(self.groups, owners)
+            heard = self.hosts.gathered(bytes([self._terminating, *map(self._halt, self.groups)]))
             terminating, *self.halts = (max(values) for values in zip([0, *self.halts], *heard))
             if self._store and terminating:
                 self._save(self._store)
                 self._pass_on_termination()
             elif self._store:
-                self._store.save_if_due(self.fleets, self._rungs_passed)
+                self._store.save_if_due(self.groups, self._rungs_passed)
 
     def _work(self, limits: Sequence[int], owners: Sequence[np.ndarray], deadline: float) -> None:
         while True:
-            limits = [0 if self._pauses(fleet) else limit for fleet, limit in zip(self.fleets, limits)]
-            moved = [way.advance(errands, self._dispatch) for way, errands in self._errands(limits, owners)]
+            limits = [0 if self._pauses(group) else limit for group, limit in zip(self.groups, limits)]
+            moved = [way.advance(items, self._dispatch) for way, items in self._items(limits, owners)]
             if not any(moved) or time.monotonic() > deadline:
                 return
 
-    def _conclude(self) -> None:
-        owners = self.team.owners(self.fleets, [fleet.unmeasured for fleet in self.fleets])
-        for way, errands in self._errands([0] * len(owners), owners):
-            way.conclude(errands, self._dispatch)
-        self.team.exchange(self.fleets, owners)
+    def _finalize(self) -> None:
+        owners = self.hosts.owners(self.groups, [group.unmeasured for group in self.groups])
+        for way, items in self._items([0] * len(owners), owners):
+            way.finalize(items, self._dispatch)
+        self.hosts.exchange(self.groups, owners)
 
-    def _errands(self, limits: Sequence[int], owners: Sequence[np.ndarray]) -> Iterable[tuple[Any, list[Errand]]]:
-        ways: dict[Any, list[Errand]] = {}
-        for fleet, limit, owner in zip(self.fleets, limits, owners):
-            errand = Errand(fleet, limit, owner == self.team.rank, functools.partial(self._pauses, fleet))
-            ways.setdefault(resident if fleet.job.source is None else streamed, []).append(errand)
+    def _items(self, limits: Sequence[int], owners: Sequence[np.ndarray]) -> Iterable[tuple[Any, list[WorkItem]]]:
+        ways: dict[Any, list[WorkItem]] = {}
+        for group, limit, owner in zip(self.groups, limits, owners):
+            item = WorkItem(group, limit, owner == self.hosts.rank, functools.partial(self._pauses, group))
+            ways.setdefault(resident if group.job.source is None else streamed, []).append(item)
         return ways.items()
 
     def _dispatch(self, tasks: Sequence[Task]) -> None:
         if tasks:
-            self.site.run(tasks, self._progress.update)
+            self.workers.run(tasks, self._progress.update)
             self._progress.update()
 
-    def _pauses(self, fleet: Fleet) -> bool:
-        return self._terminating or bool(self._halt(fleet))
+    def _pauses(self, group: RunGroup) -> bool:
+        return self._terminating or bool(self._halt(group))
 
-    def _halt(self, fleet: Fleet) -> int:
+    def _halt(self, group: RunGroup) -> int:
         if self._interrupted:
             return Status.INTERRUPTED
-        return Status.TIMED_OUT if time.monotonic() - self._started >= fleet.job.seconds else 0
+        return Status.TIMED_OUT if time.monotonic() - self._started >= group.job.seconds else 0
 
     @property
     def interrupted(self) -> bool:

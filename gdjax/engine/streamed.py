@@ -14,54 +14,60 @@ import numpy as np
 from gdjax.data.chunks import rows_of
 from gdjax.data.source import SourceError
 from gdjax.engine import pacing
-from gdjax.engine.accumulator import Tally
-from gdjax.engine.loaded import Errand, Voyage
+from gdjax.engine.accumulator import PassAccumulator
+from gdjax.engine.loaded import LoadedTiles, WorkItem
 from gdjax.engine.resident import Dispatch
 from gdjax.pytree import PyTree
 
 T = TypeVar("T")
 
 
-def advance(errands: Sequence[Errand], dispatch: Dispatch) -> bool:
+def advance(items: Sequence[WorkItem], dispatch: Dispatch) -> bool:
     """Takes the runs some way toward their limits. Returns whether any had a way to go."""
-    behind = [e._replace(mine=e.behind) for e in errands]
-    behind = [errand for errand in behind if errand.mine.any()]
-    for convoy in _grouped(behind, lambda errand: (id(errand.fleet.job.source), errand.fleet.job.order)):
-        _sail(convoy, dispatch)
-    tested = [(errand, voyage) for errand in errands for voyage in errand.paused_voyages()]
-    testing = _boarded([voyage for _, voyage in tested])
-    while testing and not any(errand.halted() for errand, _ in tested):
-        _add_up(testing, lambda voyage: voyage.fleet.stages.verify, dispatch)
-        testing = [voyage for voyage in testing if voyage.verify()]
-    _park([voyage for _, voyage in tested])
+    behind = [e._replace(mine=e.behind) for e in items]
+    behind = [item for item in behind if item.mine.any()]
+    for sharing in _grouped(behind, lambda item: (id(item.group.job.source), item.group.job.order)):
+        _advance_together(sharing, dispatch)
+    tested = [(item, loaded) for item in items for loaded in item.paused_loaded_sets()]
+    testing = _load_all([loaded for _, loaded in tested])
+    while testing and not any(item.halted() for item, _ in tested):
+        _add_up(testing, lambda loaded: loaded.group.stages.verify, dispatch)
+        testing = [loaded for loaded in testing if loaded.verify()]
+    _park([loaded for _, loaded in tested])
     return bool(behind or tested)
 
 
-def conclude(errands: Sequence[Errand], dispatch: Dispatch) -> None:
-    pairs = [(errand.fleet, slab) for errand in errands for slab in errand.fleet.slabs(np.flatnonzero(errand.mine))]
-    voyages = _boarded([Voyage(*pair, 0) for pair in pairs])
-    _review([voyage for voyage in voyages if voyage.fleet.job.problem.form.check_every > 1], dispatch, last=True)
-    outcomes = _measured(voyages, dispatch)
-    doubted = {id(v): Voyage(v.fleet, v.slab, -1) for v, outcome in zip(voyages, outcomes) if v.doubts(outcome)}
-    at_start = dict(zip(doubted, _measured(_boarded([*doubted.values()]), dispatch)))
-    for voyage, outcome in zip(voyages, outcomes):
-        voyage.settle(outcome, at_start.get(id(voyage)))
+def finalize(items: Sequence[WorkItem], dispatch: Dispatch) -> None:
+    pairs = [(item.group, tile_set) for item in items for tile_set in item.group.tile_sets(np.flatnonzero(item.mine))]
+    loaded_sets = _load_all([LoadedTiles(*pair, 0) for pair in pairs])
+    _review([loaded for loaded in loaded_sets if loaded.group.job.problem.config.check_every > 1], dispatch, last=True)
+    outcomes = _measured(loaded_sets, dispatch)
+    doubted = {
+        id(v): LoadedTiles(v.group, v.tile_set, -1) for v, outcome in zip(loaded_sets, outcomes) if v.doubts(outcome)
+    }
+    at_start = dict(zip(doubted, _measured(_load_all([*doubted.values()]), dispatch)))
+    for loaded, outcome in zip(loaded_sets, outcomes):
+        loaded.settle(outcome, at_start.get(id(loaded)))
 
 
-def _sail(errands: Sequence[Errand], dispatch: Dispatch) -> None:
+def _advance_together(items: Sequence[WorkItem], dispatch: Dispatch) -> None:
     """Takes the runs that lag most through some blocks, or some full-batch steps."""
-    job, deadline = errands[0].fleet.job, time.monotonic() + pacing.ROUND
-    clock, offset = min(int(e.fleet.clock[e.mine].min()) for e in errands), int(job.problem.offset)
+    job, deadline = items[0].group.job, time.monotonic() + pacing.ROUND
+    clock, offset = min(int(e.group.clock[e.mine].min()) for e in items), int(job.problem.offset)
     # Runs that go on after a test stop at the next that are ahead of them, so that they then share their passes.
-    ahead = np.concatenate([e.fleet.clock[e.mine & (e.fleet.clock > clock)] for e in errands])
-    errands = [e._replace(limit=int(ahead.min(initial=e.limit))) for e in errands]
-    slabs = [(e, slab) for e in errands for slab in e.fleet.slabs(np.flatnonzero(e.mine & (e.fleet.clock == clock)))]
-    errand_of = {Voyage(errand.fleet, slab, clock): errand for errand, slab in slabs}
-    going = _boarded([*errand_of])
+    ahead = np.concatenate([e.group.clock[e.mine & (e.group.clock > clock)] for e in items])
+    items = [e._replace(limit=int(ahead.min(initial=e.limit))) for e in items]
+    tile_sets = [
+        (e, tile_set)
+        for e in items
+        for tile_set in e.group.tile_sets(np.flatnonzero(e.mine & (e.group.clock == clock)))
+    ]
+    item_of = {LoadedTiles(item.group, tile_set, clock): item for item, tile_set in tile_sets}
+    going = _load_all([*item_of])
     while True:
         block, until = None, clock + 1
-        if job.problem.form.sampler is None:
-            _add_up(going, lambda voyage: voyage.fleet.stages.advance, dispatch)
+        if job.problem.config.sampler is None:
+            _add_up(going, lambda loaded: loaded.group.stages.advance, dispatch)
         else:
             assert job.source is not None
             try:
@@ -69,68 +75,68 @@ def _sail(errands: Sequence[Errand], dispatch: Dispatch) -> None:
             except SourceError:
                 _park(going if clock >= 0 else [])
                 raise
-            until = min(end - 1 - offset, *(_next_boundary(errand_of[voyage], clock) for voyage in going))
+            until = min(end - 1 - offset, *(_next_boundary(item_of[loaded], clock) for loaded in going))
         blocks = _copies(block, going)
-        dispatch([functools.partial(_advance, v, until, errand_of[v].halted, blocks[v.device]) for v in going])
-        moved = [voyage for voyage in going if voyage.clock > clock]
-        _review([v for v in moved if v.clock % v.fleet.job.problem.form.check_every == 0], dispatch, last=False)
+        dispatch([functools.partial(_advance, v, until, item_of[v].halted, blocks[v.device]) for v in going])
+        moved = [loaded for loaded in going if loaded.clock > clock]
+        _review([v for v in moved if v.clock % v.group.job.problem.config.check_every == 0], dispatch, last=False)
         clock, goes_on = until, time.monotonic() < deadline
-        left = [v for v in going if goes_on and v.clock == clock < errand_of[v].limit and not v.status.all()]
-        if len(left) < len(going) or any(errand_of[voyage].halted() for voyage in left):
+        left = [v for v in going if goes_on and v.clock == clock < item_of[v].limit and not v.status.all()]
+        if len(left) < len(going) or any(item_of[loaded].halted() for loaded in left):
             return _park(going)
 
 
-def _park(voyages: Sequence[Voyage]) -> None:
-    for voyage in voyages:
-        voyage.park()
+def _park(loaded_sets: Sequence[LoadedTiles]) -> None:
+    for loaded in loaded_sets:
+        loaded.park()
 
 
-def _advance(voyage: Voyage, until: int, halted: Callable[[], Any], block: PyTree, _: Any) -> None:
-    voyage.advance(until, halted, block)
+def _advance(loaded: LoadedTiles, until: int, halted: Callable[[], Any], block: PyTree, _: Any) -> None:
+    loaded.advance(until, halted, block)
 
 
-def _next_boundary(errand: Errand, clock: int) -> int:
-    every = errand.fleet.job.problem.form.check_every
-    return min(errand.limit, (clock // every + 1) * every) if errand.fleet.stages.review else errand.limit
+def _next_boundary(item: WorkItem, clock: int) -> int:
+    every = item.group.job.problem.config.check_every
+    return min(item.limit, (clock // every + 1) * every) if item.group.stages.review else item.limit
 
 
-def _review(voyages: Sequence[Voyage], dispatch: Dispatch, last: bool) -> None:
-    voyages = [voyage for voyage in voyages if voyage.fleet.stages.review]
-    _add_up(voyages, lambda voyage: voyage.fleet.stages.review, dispatch)
-    for voyage in voyages:
-        assert voyage.fleet.stages.review is not None
-        voyage.run = voyage.call(voyage.fleet.stages.review, voyage.clock, last)
+def _review(loaded_sets: Sequence[LoadedTiles], dispatch: Dispatch, last: bool) -> None:
+    loaded_sets = [loaded for loaded in loaded_sets if loaded.group.stages.review]
+    _add_up(loaded_sets, lambda loaded: loaded.group.stages.review, dispatch)
+    for loaded in loaded_sets:
+        assert loaded.group.stages.review is not None
+        loaded.run = loaded.call(loaded.group.stages.review, loaded.clock, last)
 
 
-def _measured(voyages: Sequence[Voyage], dispatch: Dispatch) -> list[Any]:
-    _add_up(voyages, lambda voyage: voyage.fleet.stages.conclude, dispatch)
-    return [voyage.measured() for voyage in voyages]
+def _measured(loaded_sets: Sequence[LoadedTiles], dispatch: Dispatch) -> list[Any]:
+    _add_up(loaded_sets, lambda loaded: loaded.group.stages.finalize, dispatch)
+    return [loaded.measured() for loaded in loaded_sets]
 
 
-def _add_up(voyages: Sequence[Voyage], stage_of: Callable[[Voyage], Any], dispatch: Dispatch) -> None:
+def _add_up(loaded_sets: Sequence[LoadedTiles], stage_of: Callable[[LoadedTiles], Any], dispatch: Dispatch) -> None:
     """One pass over the data gives every voyage the totals that its stage takes."""
-    wanting = [voyage for voyage in voyages if stage_of(voyage).totals]
-    for group in _grouped(wanting, lambda voyage: (id(voyage.fleet.job.source), voyage.fleet.job.pass_order)):
-        job, site = group[0].fleet.job, group[0].fleet.site
+    wanting = [loaded for loaded in loaded_sets if stage_of(loaded).totals]
+    for group in _grouped(wanting, lambda loaded: (id(loaded.group.job.source), loaded.group.job.pass_order)):
+        job, workers = group[0].group.job, group[0].group.workers
         assert job.source is not None
-        tallies = [Tally(voyage, stage_of(voyage).totals) for voyage in group]
+        accumulators = [PassAccumulator(loaded, stage_of(loaded).totals) for loaded in group]
         # Cores that no voyage would use take further blocks.
-        blocks, at_once = job.source.blocks(job.pass_order), max(1, site.lanes.count(group[0].device) // len(group))
+        blocks, at_once = job.source.blocks(job.pass_order), max(1, workers.lanes.count(group[0].device) // len(group))
         while wave := [(row, _copies(block, group)) for row, block in itertools.islice(blocks, at_once)]:
-            dispatch([t.task(row, rows_of(c[t.device]), c[t.device]) for row, c in wave for t in tallies])
-            for tally in tallies:
-                tally.gather()
-        for voyage, tally in zip(group, tallies):
-            voyage.totals = tally.totals
+            dispatch([t.task(row, rows_of(c[t.device]), c[t.device]) for row, c in wave for t in accumulators])
+            for accumulator in accumulators:
+                accumulator.gather()
+        for loaded, accumulator in zip(group, accumulators):
+            loaded.totals = accumulator.totals
 
 
-def _boarded(voyages: list[Voyage]) -> list[Voyage]:
+def _load_all(loaded_sets: list[LoadedTiles]) -> list[LoadedTiles]:
     """Each stays on one device for the whole round."""
-    return [v.board(v.fleet.site.lanes[index % len(v.fleet.site.lanes)]) for index, v in enumerate(voyages)]
+    return [v.load(v.group.workers.lanes[index % len(v.group.workers.lanes)]) for index, v in enumerate(loaded_sets)]
 
 
-def _copies(block: PyTree, voyages: Iterable[Voyage]) -> dict[Any, PyTree]:
-    devices = {voyage.device for voyage in voyages}
+def _copies(block: PyTree, loaded_sets: Iterable[LoadedTiles]) -> dict[Any, PyTree]:
+    devices = {loaded.device for loaded in loaded_sets}
     return {device: block if device is None else jax.device_put(block, device) for device in devices}
 
 

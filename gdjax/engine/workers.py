@@ -16,7 +16,7 @@ from gdjax.compile.hardware import Hardware, hardware_of, threads
 Task = Callable[[Any], "Task | None"]  # is given the device to run on, and may return what is left of it
 
 
-class Site(NamedTuple):
+class Workers(NamedTuple):
     devices: tuple[Any, ...]
     sharded: bool = False  # one run spans all the devices, so its arrays say where they live
     agreed: Hardware | None = None  # what plans are made for, when several processes must make the same ones

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 
 from gdjax.compile.options import jit
-from gdjax.core.partition import Skeleton
+from gdjax.core.partition import Partition
 from gdjax.engine.mesh import without_mesh
 from gdjax.plot import canvas
 from gdjax.plot.pivot import checked, line_label
@@ -60,7 +60,7 @@ def paths(
     height = _height(runs, loss, params)
     ax = canvas.axes_or_new(ax)
     if height is not None:
-        _draw_contours(ax, height, Skeleton.of(params).trainable(params), low, high)
+        _draw_contours(ax, height, Partition.of(params).trainable(params), low, high)
     labels = list(dict.fromkeys(label for label, _ in labelled))
     colours = dict(zip(labels, canvas.colours(len(labels), False)))
     unnamed = set(labels if len(labels) <= canvas.LEGEND_ENTRIES else ())
@@ -176,10 +176,10 @@ def _corners(box: tuple[Any, Any] | None, points: np.ndarray) -> tuple[np.ndarra
 
 def _height(runs: Any, loss: Callable[[PyTree], Any] | None, params: PyTree) -> Callable[[PyTree], Any] | None:
     """The loss as a function of what trains, if it is known and is the same for every run."""
-    skeleton = Skeleton.of(params)
-    riders = skeleton.riders(params)
+    partition = Partition.of(params)
+    buffers = partition.buffers(params)
     if loss is not None:
-        return lambda x: loss(skeleton.join(x, riders))
+        return lambda x: loss(partition.join(x, buffers))
     if not isinstance(runs, Runs) or not runs._recipe.traced or objective_axis(runs.coords, ()):
         return None
     part, row = runs._locate(0)
@@ -187,7 +187,7 @@ def _height(runs: Any, loss: Callable[[PyTree], Any] | None, params: PyTree) -> 
     if job.source is not None:  # a pass over streamed data for each point of the grid would take too long
         return None
     problem = at_rows(job, job.problem, runs._parts[part].in_job(row))
-    return lambda x: measure(problem, x, riders, ["loss"])["loss"]
+    return lambda x: measure(problem, x, buffers, ["loss"])["loss"]
 
 
 def _draw_contours(ax: Axes, height: Callable[[PyTree], Any], like: PyTree, low: np.ndarray, high: np.ndarray) -> None:

@@ -9,14 +9,14 @@ import jax
 import numpy as np
 
 from gdjax.compile.signature import has_user_code
-from gdjax.core.partition import Skeleton
+from gdjax.core.partition import Partition
 from gdjax.core.tracing import shapes_of
 from gdjax.data.batches import Batches
 from gdjax.data.source import Source
 from gdjax.prepare import functions, settings
 from gdjax.prepare.call import Call
 from gdjax.prepare.chunking import Rows, split_loss
-from gdjax.prepare.functions import Args, Dynamic, Signature
+from gdjax.prepare.functions import Args, CallShapes, Dynamic
 from gdjax.prepare.sources import clean_data
 from gdjax.pytree import PyTree, one_run, real_dtype
 from gdjax.rules import Frozen, Grouped, Muon, Schedule
@@ -26,7 +26,7 @@ from gdjax.rules.prox.term import Term
 from gdjax.rules.selection import is_function
 from gdjax.run.job import Job
 from gdjax.run.packing import FEWEST_LEAVES, with_packing
-from gdjax.run.problem import KEY_KIND, Form, Origin, Problem, Streams
+from gdjax.run.problem import KEY_KIND, Origin, Problem, RngStreams, StaticConfig
 
 
 def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job:
@@ -44,17 +44,17 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job
     keep, record_every = settings.kept_metric(call, signs), settings.optional_count(call, "record_every", 0)
     shuffles = sampler is not None and sampler.sampling != "ordered"
     uses = {"A start function": is_function(call.start), "The batch order": shuffles, "has_key=True": call.has_key}
-    streams = settings.streams_of(call, uses)
-    origin, signature = _origin_of(call, streams, rule, dynamic)
-    rule = fitted_to(signature.x, rule)
+    rngs = settings.rngs_of(call, uses)
+    origin, call_shapes = _origin_of(call, rngs, rule, dynamic)
+    rule = fitted_to(call_shapes.x, rule)
     budget = settings.budget_of(call, sampler, rule)
 
-    split = split_loss(call, Rows(data, val_data, rows, sampler, source), signature, dynamic)
+    split = split_loss(call, Rows(data, val_data, rows, sampler, source), call_shapes, dynamic)
     held_out = shapes_of(data if val_data is None else val_data)
     recorded = ("loss", "grad_norm", *list(signs)[1:], *["params"] * bool(call.record_params))
-    form = Form(
-        skeleton=signature.skeleton,
-        dtype=real_dtype((signature.x, next(iter(split.loss.traces.values())).shapes[0])),
+    config = StaticConfig(
+        partition=call_shapes.partition,
+        dtype=real_dtype((call_shapes.x, next(iter(split.loss.traces.values())).shapes[0])),
         sampler=sampler,
         chunk=split.chunk,
         pass_chunk=split.pass_chunk,
@@ -71,7 +71,7 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job
     traced = {name: functions.trace_metric(name, metric, split.reporting, held_out) for name, metric in metrics.items()}
     data = data if source is None else source.placeholder
     offset = settings.offset_of(call)
-    problem = Problem(split.loss, split.reported_loss, traced, rule, stop, data, val_data, streams, offset, form)
+    problem = Problem(split.loss, split.reported_loss, traced, rule, stop, data, val_data, rngs, offset, config)
     return Job(problem, origin, choices, budget, record_every, seconds, source)
 
 
@@ -90,7 +90,7 @@ def _as_streamed(call: Call, source: Source) -> Call:
     return call._replace(data=source.sample)
 
 
-def _origin_of(call: Call, streams: Streams | None, rule: Rule, dynamic: Dynamic) -> tuple[Origin, Signature]:
+def _origin_of(call: Call, rngs: RngStreams | None, rule: Rule, dynamic: Dynamic) -> tuple[Origin, CallShapes]:
     for name in ("args", "eval_args"):
         if not isinstance(getattr(call, name), Mapping | None):
             raise TypeError(f"{name} must be a dict of keyword arguments, but is {getattr(call, name)!r:.80}.")
@@ -98,19 +98,19 @@ def _origin_of(call: Call, streams: Streams | None, rule: Rule, dynamic: Dynamic
         raise ValueError("has_key=True passes key= to the loss, so args cannot hold a 'key' too.")
     if call.record_params and call.record_every == 0:
         raise ValueError("record_params=True needs a history, and record_every=0 keeps none.")
-    key = streams and jax.ShapeDtypeStruct((), jax.random.key_dtype(KEY_KIND))
+    key = rngs and jax.ShapeDtypeStruct((), jax.random.key_dtype(KEY_KIND))
     if is_function(call.start):
-        draw, skeleton = functions.trace_start(call.start, key)
-        origin, (x, riders) = Origin(None, draw, call.state), draw.shapes
+        draw, partition = functions.trace_start(call.start, key)
+        origin, (x, buffers) = Origin(None, draw, call.state), draw.shapes
     else:
-        skeleton = Skeleton.of(one_run(call.start))
-        origin = Origin(functions.split_start(skeleton, call.start), None, call.state)
-        x, riders = shapes_of(origin.arrays)
+        partition = Partition.of(one_run(call.start))
+        origin = Origin(functions.split_start(partition, call.start), None, call.state)
+        x, buffers = shapes_of(origin.arrays)
     if call.state is not None:
         _check_state(call.state, rule, x)
-    if len(skeleton.roles) >= FEWEST_LEAVES and _can_pack(call, rule, origin):
-        skeleton, x = with_packing(skeleton, x)
-    return origin, Signature(skeleton, x, riders, Args(call.args or {}, dynamic), key if call.has_key else None)
+    if len(partition.roles) >= FEWEST_LEAVES and _can_pack(call, rule, origin):
+        partition, x = with_packing(partition, x)
+    return origin, CallShapes(partition, x, buffers, Args(call.args or {}, dynamic), key if call.has_key else None)
 
 
 def _check_state(state: Any, rule: Rule, x: PyTree) -> None:

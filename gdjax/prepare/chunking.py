@@ -19,7 +19,7 @@ from gdjax.data.sampling import Sampler
 from gdjax.data.source import Source
 from gdjax.prepare import settings
 from gdjax.prepare.call import Call
-from gdjax.prepare.functions import Args, Dynamic, Signature, batch_like, scalar_loss
+from gdjax.prepare.functions import Args, CallShapes, Dynamic, batch_like, scalar_loss
 from gdjax.prepare.tracer import LossTracer
 from gdjax.prepare.warnings import warn_if_flat, warn_of_broadcast, warn_of_stored_keys
 from gdjax.pytree import PyTree, one_run, tree_bytes
@@ -52,25 +52,25 @@ class Rows(NamedTuple):
 class Splitting(NamedTuple):
     loss: Loss
     reported_loss: Loss | None
-    reporting: Signature
+    reporting: CallShapes
     chunk: int | None
     pass_chunk: int | None
     val_chunk: int | None
 
 
-def split_loss(call: Call, rows: Rows, signature: Signature, dynamic: Dynamic) -> Splitting:
+def split_loss(call: Call, rows: Rows, call_shapes: CallShapes, dynamic: Dynamic) -> Splitting:
     function = scalar_loss(call.loss, call.has_aux)
     reduction = settings.one_of("reduction", call.reduction, ("mean", "sum"))
     chunk, step_sizes = settings.optional_count(call, "chunk_size"), [size for size in rows.step_sizes if size]
     if chunk is not None and step_sizes and chunk < step_sizes[0]:
-        chunk = _cached_chunk(rows.data, chunk, signature.x)
+        chunk = _cached_chunk(rows.data, chunk, call_shapes.x)
     at_once = min(step_sizes[0], chunk or step_sizes[0]) if step_sizes else 0
-    training = reporting = LossTracer(function, signature, batch_like(rows.data, at_once))
-    parameters = len(jax.tree.leaves(signature.x))
+    training = reporting = LossTracer(function, call_shapes, batch_like(rows.data, at_once))
+    parameters = len(jax.tree.leaves(call_shapes.x))
     warn_if_flat(training.first, parameters)
-    warn_of_stored_keys(training.first, signature.skeleton, parameters)
+    warn_of_stored_keys(training.first, call_shapes.partition, parameters)
     if call.eval_args:
-        evaluating = dataclasses.replace(signature, args=Args({**(call.args or {}), **call.eval_args}, dynamic))
+        evaluating = dataclasses.replace(call_shapes, args=Args({**(call.args or {}), **call.eval_args}, dynamic))
         reporting = LossTracer(function, evaluating, batch_like(rows.data, at_once))
     pass_chunk = val_chunk = None
     if rows.length:
@@ -83,7 +83,7 @@ def split_loss(call: Call, rows: Rows, signature: Signature, dynamic: Dynamic) -
     for tracer in (training, reporting):
         warn_of_broadcast(tracer.called, parameters)
     reported = None if reporting is training else reporting.loss(reduction)
-    return Splitting(training.loss(reduction), reported, reporting.signature, chunk, pass_chunk, val_chunk)
+    return Splitting(training.loss(reduction), reported, reporting.call_shapes, chunk, pass_chunk, val_chunk)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,7 +192,7 @@ def _cached_chunk(data: PyTree, chunk: int, x: PyTree) -> int:
 
 def _pass_rows(data: PyTree, batch_size: int, tracer: LossTracer) -> int:
     """The most rows that a minibatch run's pass over its data takes at once."""
-    leaves, code, x = jax.tree.leaves(one_run(data)), tracer.first.code, tracer.signature.x
+    leaves, code, x = jax.tree.leaves(one_run(data)), tracer.first.code, tracer.call_shapes.x
     rows = min(PASS_ROWS, PASS_ENTRIES // max(1, sum(math.prod(leaf.shape[1:]) for leaf in leaves)))
     if jax.default_backend() == "cpu":
         # What the loss makes of them should stay in the cache, unless large weights would then be read too often.

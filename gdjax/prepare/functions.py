@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.core.partition import Rides, Skeleton
+from gdjax.core.partition import Buffer, Partition
 from gdjax.core.tracing import Traced, shape_of, trace
 from gdjax.data.arrays import as_array, holds_numbers
 from gdjax.pytree import Column, PyTree, is_key, one_run
@@ -64,23 +64,23 @@ class Args:
 
 
 @dataclasses.dataclass(frozen=True)
-class Signature:
+class CallShapes:
     """The shapes of what every function of the parameters is given, apart from its batch."""
 
-    skeleton: Skeleton
+    partition: Partition
     x: PyTree
-    riders: list[Any]
+    buffers: list[Any]
     args: Args
     key: Any  # None unless the loss takes one
 
     def trace(self, function: Callable[..., PyTree], batch: PyTree, differentiated: bool = False) -> Traced:
-        def of_arrays(x: PyTree, riders: list[Any], batch: PyTree, args: list[Any], key: Any) -> PyTree:
+        def of_arrays(x: PyTree, buffers: list[Any], batch: PyTree, args: list[Any], key: Any) -> PyTree:
             keywords = self.args.keywords(args) | ({} if key is None else {"key": key})
-            return function(self.skeleton.join(x, riders), *([] if batch is None else [batch]), **keywords)
+            return function(self.partition.join(x, buffers), *([] if batch is None else [batch]), **keywords)
 
         try:
             return trace(
-                of_arrays, self.x, self.riders, batch, self.args.shapes, self.key, differentiated=differentiated
+                of_arrays, self.x, self.buffers, batch, self.args.shapes, self.key, differentiated=differentiated
             )
         except Exception as error:
             if self.args.arrays:
@@ -88,27 +88,27 @@ class Signature:
             raise
 
 
-def trace_start(draw: Callable[..., PyTree], key: Any) -> tuple[Traced, Skeleton]:
+def trace_start(draw: Callable[..., PyTree], key: Any) -> tuple[Traced, Partition]:
     found = []
 
     def arrays(key: Any) -> PyTree:
         params = draw(key)
-        found.append(skeleton := Skeleton.of(params))
-        return jax.tree.map(jnp.asarray, split_start(skeleton, params))
+        found.append(partition := Partition.of(params))
+        return jax.tree.map(jnp.asarray, split_start(partition, params))
 
     return trace(arrays, key), found[0]
 
 
-def split_start(skeleton: Skeleton, start: PyTree) -> tuple[PyTree, list[Any]]:
+def split_start(partition: Partition, start: PyTree) -> tuple[PyTree, list[Any]]:
     """What trains, and the arrays that ride along."""
 
-    def rider(leaf: Any) -> Any:
+    def buffer(leaf: Any) -> Any:
         if isinstance(leaf, Column):
-            return leaf.converted(rider)
+            return leaf.converted(buffer)
         return jax.random.key_data(leaf) if is_key(leaf) else as_array(leaf, "start")
 
-    riders = [rider(leaf) for leaf, role in zip(jax.tree.leaves(start), skeleton.roles) if isinstance(role, Rides)]
-    return skeleton.trainable(start), riders
+    buffers = [buffer(leaf) for leaf, role in zip(jax.tree.leaves(start), partition.roles) if isinstance(role, Buffer)]
+    return partition.trainable(start), buffers
 
 
 def scalar_loss(loss: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[Any, PyTree]]:
@@ -129,7 +129,7 @@ def scalar_loss(loss: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[
     return checked
 
 
-def trace_metric(name: str, metric: Callable[..., Any], signature: Signature, data: PyTree) -> Traced:
+def trace_metric(name: str, metric: Callable[..., Any], call_shapes: CallShapes, data: PyTree) -> Traced:
     """A metric is given only those of the loss's keywords that it names."""
     parameters = inspect.signature(metric).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -138,7 +138,7 @@ def trace_metric(name: str, metric: Callable[..., Any], signature: Signature, da
         wanted = {key: value for key, value in keywords.items() if takes_all or key in parameters}
         return _scalar(f"The metric {name!r}", metric(*args, **wanted))
 
-    return signature.trace(checked, data)
+    return call_shapes.trace(checked, data)
 
 
 def batch_like(data: PyTree, rows: int) -> PyTree:

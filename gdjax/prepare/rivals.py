@@ -86,7 +86,7 @@ def _measure(job: Job) -> Measure:
     closed = jax.make_jaxpr(lambda *inputs: walk(traced.code.jaxpr, inputs, _inlined))(*like)
     jaxpr, batch = getattr(closed, "jaxpr", closed), jax.tree.leaves(problem.val_data)
     # The inputs are the captured arrays, the parameters, the batch, the args and perhaps a key.
-    parameters = len(traced.code.arguments) - len(batch) - len(loss.args) - problem.form.has_key
+    parameters = len(traced.code.arguments) - len(batch) - len(loss.args) - problem.config.has_key
     sources = ["captured"] * len(traced.consts) + ["model"] * parameters + ["data"] * len(batch)
     of_model, of_data = (varying(jaxpr, [source == kind for source in sources]) for kind in ("model", "data"))
     values = [*closed.consts, *traced.consts, *[None] * parameters, *batch, *loss.args]

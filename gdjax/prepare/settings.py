@@ -18,7 +18,7 @@ from gdjax.rules.optax_bridge import as_rule
 from gdjax.rules.wrapper import innermost_name
 from gdjax.run.history import LAST_STEP
 from gdjax.run.metrics import MEASURED, RESERVED, Minimize, ranking_metric
-from gdjax.run.problem import Streams
+from gdjax.run.problem import RngStreams
 from gdjax.run.stopping import Criterion, Stationary, TimeLimit
 
 DEFAULT_STEPS = 10_000
@@ -131,7 +131,7 @@ def check_interval(call: Call, sampler: Sampler | None, rule: Rule) -> int:
     )
 
 
-def streams_of(call: Call, uses: Mapping[str, bool]) -> Streams | None:
+def rngs_of(call: Call, uses: Mapping[str, bool]) -> RngStreams | None:
     """`uses` tells which sources of randomness the call has."""
     if call.key is None and (used := [name for name, flag in uses.items() if flag]):
         raise ValueError(f"{used[0]} is random, so a key is needed. Pass key=jax.random.key(0).")
@@ -147,7 +147,7 @@ def streams_of(call: Call, uses: Mapping[str, bool]) -> Streams | None:
     seed = call.seed.converted(_as_seed) if isinstance(call.seed, Column) else _as_seed(call.seed)
     # Under vmap an "rbg" key draws one stream for the whole tile, so every key becomes the default kind.
     words = jax.random.key_data(key)
-    return Streams(words if len(words) == 2 else words[:2] * np.uint32(3) + words[-2:], seed)
+    return RngStreams(words if len(words) == 2 else words[:2] * np.uint32(3) + words[-2:], seed)
 
 
 def _as_seed(seed: Any) -> Any:

@@ -16,7 +16,7 @@ from gdjax.data.frames import column_names, with_shape
 from gdjax.data.source import Source
 from gdjax.data.stream import Stream
 from gdjax.engine.memory import total_memory
-from gdjax.engine.workers import Site
+from gdjax.engine.workers import Workers
 from gdjax.prepare.call import Call, local_devices
 from gdjax.prepare.settings import DEFAULT_STEPS
 from gdjax.pytree import PyTree, tree_bytes
@@ -98,7 +98,7 @@ def _as_source(data: PyTree, call: Call) -> PyTree:
 
 
 def _room() -> int:
-    return Site(local_devices()).hardware.memory or total_memory()
+    return Workers(local_devices()).hardware.memory or total_memory()
 
 
 def _yields_batches(data: Any) -> bool:

@@ -9,7 +9,7 @@ import jax
 
 from gdjax.core.tracing import Code, Traced
 from gdjax.data.chunks import rows_of
-from gdjax.prepare.functions import Signature, batch_like
+from gdjax.prepare.functions import CallShapes, batch_like
 from gdjax.pytree import PyTree
 from gdjax.run.objective import Loss, batch_name, split_name
 from gdjax.run.split import Split, part_name
@@ -20,9 +20,9 @@ from gdjax.split.statistics import RowFunction
 class LossTracer:
     """`batch` is the first shape that `function` is called on. Data is given by its shapes throughout."""
 
-    def __init__(self, function: Callable[..., Any], signature: Signature, batch: PyTree) -> None:
-        self.function, self.signature = function, signature
-        groups = signature.x, signature.riders, batch, signature.args.shapes, signature.key
+    def __init__(self, function: Callable[..., Any], call_shapes: CallShapes, batch: PyTree) -> None:
+        self.function, self.call_shapes = function, call_shapes
+        groups = call_shapes.x, call_shapes.buffers, batch, call_shapes.args.shapes, call_shapes.key
         names = "x", "", "rows", "", "key"
         self.sources = tuple(name for name, group in zip(names, groups) for _ in jax.tree.leaves(group))
         self.called: dict[str, Traced] = {}  # every trace of the function itself
@@ -32,14 +32,14 @@ class LossTracer:
         self.first = self.add_call(batch)
 
     def loss(self, reduction: str) -> Loss:
-        return Loss(self.traces, self.signature.args.arrays, reduction, tuple(self.splits.values()))
+        return Loss(self.traces, self.call_shapes.args.arrays, reduction, tuple(self.splits.values()))
 
     def traced(self, batch: PyTree) -> Traced:
         if (name := batch_name(batch)) not in self.called:
             # One shape shows an edited derivative.
             differentiated = not self.called or self.first.gradient is not None
             try:
-                self.called[name] = self.signature.trace(self.function, batch, differentiated)
+                self.called[name] = self.call_shapes.trace(self.function, batch, differentiated)
             except Exception as error:
                 if self.called:
                     error.add_note(
@@ -47,7 +47,7 @@ class LossTracer:
                         "of rows: it is also given an epoch's short last batch, and all the data."
                     )
                 elif isinstance(error, TypeError):
-                    error.add_note(_how_it_is_called(self.signature, batch))
+                    error.add_note(_how_it_is_called(self.call_shapes, batch))
                 raise
         return self.called[name]
 
@@ -103,8 +103,8 @@ class LossTracer:
             raise ValueError("reduction is 'sum', but the loss is not a sum over rows. Pass reduction='mean'.")
 
 
-def _how_it_is_called(signature: Signature, batch: PyTree) -> str:
-    names = [*signature.args.keywords(signature.args.shapes), *["key"] * (signature.key is not None)]
+def _how_it_is_called(call_shapes: CallShapes, batch: PyTree) -> str:
+    names = [*call_shapes.args.keywords(call_shapes.args.shapes), *["key"] * (call_shapes.key is not None)]
     given = ", ".join(["params", *["batch"] * (batch is not None), *(f"{name}=..." for name in names)])
     shapes = jax.tree.map(lambda like: f"{like.dtype}{list(like.shape)}", batch)
     return (

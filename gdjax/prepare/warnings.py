@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from gdjax.core.partition import Rides, Skeleton
+from gdjax.core.partition import Buffer, Partition
 from gdjax.core.primitives import ELEMENTWISE, called_jaxpr, flags_of, spread
 from gdjax.core.tracing import Code, Traced
 from gdjax.core.weak import memoized
@@ -35,9 +35,9 @@ def _has_slope(code: Code, parameters: int) -> bool:
     return flags_of(code.jaxpr.outvars, reached)[0] or any(eqn.effects for eqn in code.jaxpr.eqns)
 
 
-def warn_of_stored_keys(traced: Traced, skeleton: Skeleton, parameters: int) -> None:
-    riders = [role for role in skeleton.roles if isinstance(role, Rides)]
-    keys = [var for var, role in zip(traced.code.arguments[parameters:], riders) if role.key_impl]
+def warn_of_stored_keys(traced: Traced, partition: Partition, parameters: int) -> None:
+    buffers = [role for role in partition.roles if isinstance(role, Buffer)]
+    keys = [var for var, role in zip(traced.code.arguments[parameters:], buffers) if role.key_impl]
     if keys and spread(traced.code.jaxpr, traced.code.flags(keys))[0]:
         warnings.warn(
             "The loss draws from a key that is stored in the parameters, which never changes, so every step and every "

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from gdjax.data.arrays import first_nonfinite
-from gdjax.engine.collect import harvest
-from gdjax.engine.group import Fleet
-from gdjax.engine.hosts import Team
+from gdjax.engine.collect import collect
+from gdjax.engine.group import RunGroup
+from gdjax.engine.hosts import Hosts
 from gdjax.engine.progress import Progress
 from gdjax.engine.scheduler import Scheduler
 from gdjax.engine.workers import undebugged
@@ -21,7 +21,7 @@ from gdjax.run.metrics import ranking_metric
 from gdjax.run.result import Remarks, Result
 from gdjax.run.status import Status
 from gdjax.run.stopping import GradNorm, LossBelow, Plateau
-from gdjax.search.halving import Contest
+from gdjax.search.halving import HalvingState
 from gdjax.storage.checkpoint import Store
 
 T = TypeVar("T")
@@ -41,18 +41,18 @@ class Executed(NamedTuple):
 
 
 @undebugged()
-def execute(fleets: Sequence[Fleet], execution: Execution, contest: Contest | None = None) -> Executed:
-    team, pruning = Team([fleet.job for fleet in fleets]), contest and contest.policy
-    team.require_same({"prune": repr(pruning), "checkpoint": execution.checkpoint is not None})
-    rungs = contest.rungs([fleet.job.budget for fleet in fleets]) if contest else []
+def execute(groups: Sequence[RunGroup], execution: Execution, halving: HalvingState | None = None) -> Executed:
+    hosts, pruning = Hosts([group.job for group in groups]), halving and halving.policy
+    hosts.require_same({"prune": repr(pruning), "checkpoint": execution.checkpoint is not None})
+    rungs = halving.rungs([group.job.budget for group in groups]) if halving else []
     progress = Progress(
-        fleets, execution.progress if team.rank == 0 else False, contest.expected_share if contest else 1
+        groups, execution.progress if hosts.rank == 0 else False, halving.expected_share if halving else 1
     )
-    scheduler = Scheduler(fleets, team, execution.started, progress)
+    scheduler = Scheduler(groups, hosts, execution.started, progress)
     with contextlib.ExitStack() as stack:
-        for source in filter(None, (fleet.job.source for fleet in fleets)):
+        for source in filter(None, (group.job.source for group in groups)):
             stack.callback(source.close)
-        store = Store(execution.checkpoint, team, pruning) if execution.checkpoint else None
+        store = Store(execution.checkpoint, hosts, pruning) if execution.checkpoint else None
         if store:
             stack.callback(store.close)
         try:
@@ -60,8 +60,8 @@ def execute(fleets: Sequence[Fleet], execution: Execution, contest: Contest | No
         except KeyboardInterrupt as error:  # while compiling, or for the second time
             error.partial = None  # type: ignore[attr-defined]
             raise
-        results = [harvest(fleet, halt) for fleet, halt in zip(fleets, scheduler.halts)]
-        results = [result.replace(remarks=_remarks(fleet.job, result)) for fleet, result in zip(fleets, results)]
+        results = [collect(group, halt) for group, halt in zip(groups, scheduler.halts)]
+        results = [result.replace(remarks=_remarks(group.job, result)) for group, result in zip(groups, results)]
     return Executed(results, scheduler.interrupted)
 
 
@@ -75,8 +75,8 @@ def _remarks(job: Job, result: Result) -> Remarks:
             limits[Status.CONVERGED.name] = f"a local minimum, or {passed}" if problem.verifies else passed
         if isinstance(criterion, LossBelow) and isinstance(criterion.value, float):
             limits["loss"] = f"(target {criterion.value:g})"
-        if isinstance(criterion, Plateau) and problem.form.noisy and len(problem.stop) == 1:
-            metric = criterion.metric or ranking_metric(None, dict(problem.form.signs))
+        if isinstance(criterion, Plateau) and problem.config.noisy and len(problem.stop) == 1:
+            metric = criterion.metric or ranking_metric(None, dict(problem.config.signs))
             limits[Status.STALLED.name] = f"{metric} had stopped improving"
             limits[f"{Status.STALLED.name} advice"] = "to go further, raise the patience or lower the learning rate"
     if np.any(result.status == Status.NONFINITE):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax.core.partition import Skeleton, Trains
+from gdjax.core.partition import Partition, Trainable
 from gdjax.pytree import PyTree, Record, real_dtype, tree_where
 from gdjax.rules.placement import in_place, replicated
 from gdjax.rules.prox.term import Term
@@ -54,10 +54,10 @@ class Rule(Record):
 
     def init(self, params: PyTree) -> State:
         """The state before the first update."""
-        skeleton = Skeleton.of(params)
-        x = jax.tree.map(jnp.asarray, skeleton.trainable(params))
+        partition = Partition.of(params)
+        x = jax.tree.map(jnp.asarray, partition.trainable(params))
         memory = self.start(replicated(x) if self.traits.searches else x)  # a search keeps flat vectors
-        return State(jnp.zeros((), jnp.int32) if self.counts else None, memory, skeleton.residual(x))
+        return State(jnp.zeros((), jnp.int32) if self.counts else None, memory, partition.residual(x))
 
     def update(self, params: PyTree, state: State, grad: PyTree = None, value: Any = None) -> tuple[PyTree, State]:
         """One step: the next point to evaluate, and the new state. `grad` is what `jax.grad` returns."""
@@ -69,20 +69,20 @@ class Rule(Record):
             raise TypeError(f"{type(self).__name__} needs the loss as well: call update(..., value=loss).")
         if np.ndim(value):
             raise ValueError(f"update's value must be the loss, one number, but has shape {np.shape(value)}.")
-        skeleton = Skeleton.of(params)
-        g = uphill(_checked_gradient(skeleton, params, grad))
-        x = restored(skeleton.trainable(params), state.residual)
+        partition = Partition.of(params)
+        g = uphill(_checked_gradient(partition, params, grad))
+        x = restored(partition.trainable(params), state.residual)
         count = jnp.zeros((), jnp.int32) if state.count is None else jnp.asarray(state.count)
         value = None if value is None else jnp.asarray(value).astype(real_dtype(x))
         x, memory = in_place(self._stepped, (x, state.memory), x, state.memory, g, Tick(count, value))
         following = None if state.count is None else counted(count)
-        return skeleton.join(x, skeleton.riders(params)), State(following, memory, skeleton.residual(x))
+        return partition.join(x, partition.buffers(params)), State(following, memory, partition.residual(x))
 
     def solution(self, params: PyTree, state: State) -> PyTree:
         """The answer so far. It differs from `params` when those are a trial, a look-ahead or not yet averaged."""
-        skeleton = Skeleton.of(params)
-        x = restored(skeleton.trainable(params), state.residual)
-        return skeleton.join(in_place(self.answer, x, x, state.memory), skeleton.riders(params))
+        partition = Partition.of(params)
+        x = restored(partition.trainable(params), state.residual)
+        return partition.join(in_place(self.answer, x, x, state.memory), partition.buffers(params))
 
     @property
     def traits(self) -> Traits:
@@ -178,14 +178,14 @@ def restored(x: PyTree, residual: PyTree) -> PyTree:
         raise ValueError(f"The state was made for parameters of another structure: {error}") from None
 
 
-def _checked_gradient(skeleton: Skeleton, params: PyTree, grad: PyTree) -> PyTree:
+def _checked_gradient(partition: Partition, params: PyTree, grad: PyTree) -> PyTree:
     try:
-        given = skeleton.treedef.flatten_up_to(grad)
+        given = partition.treedef.flatten_up_to(grad)
     except ValueError as error:
         raise ValueError(f"The gradient's tree does not match the parameters'. {ORDER} {error}") from None
-    for index, (leaf, g, role) in enumerate(zip(jax.tree.leaves(params), given, skeleton.roles)):
-        if isinstance(role, Trains) and (g is None or np.shape(g) != np.shape(leaf)):
+    for index, (leaf, g, role) in enumerate(zip(jax.tree.leaves(params), given, partition.roles)):
+        if isinstance(role, Trainable) and (g is None or np.shape(g) != np.shape(leaf)):
             path = jax.tree_util.keystr(jax.tree.leaves_with_path(params)[index][0])
             found = "is None" if g is None else f"has shape {np.shape(g)}"
             raise ValueError(f"The gradient does not match: grad{path} {found}, params{path} has {np.shape(leaf)}.")
-    return skeleton.trainable(grad)
+    return partition.trainable(grad)

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from gdjax.core.partition import Skeleton
+from gdjax.core.partition import Partition
 from gdjax.core.weak import memoized, weakened
 from gdjax.pytree import (
     Deferred,
@@ -192,11 +192,11 @@ def to_optax(rule: Rule) -> optax.GradientTransformationExtraArgs:
     def update(grad: PyTree, state: State, params: PyTree = None, *, value: Any = None, **_: Any) -> tuple[Any, State]:
         if params is None:
             raise TypeError("An optimizer from to_optax needs the parameters: call update(grad, state, params).")
-        skeleton = Skeleton.of(params)
+        partition = Partition.of(params)
         # optax's users conjugate a complex gradient themselves, and `rule.update` is about to.
         conjugated = jax.tree.map(lambda g: uphill(g) if jnp.iscomplexobj(g) else g, grad)
         moved, state = rule.update(params, state, conjugated, value)
-        change = skeleton.narrow(tree_sub(skeleton.trainable(moved), skeleton.trainable(params)))
+        change = partition.narrow(tree_sub(partition.trainable(moved), partition.trainable(params)))
         return jax.tree.map(_or_no_change, change, params, is_leaf=lambda node: node is None), state
 
     return optax.GradientTransformationExtraArgs(rule.init, update)

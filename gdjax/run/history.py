@@ -14,7 +14,7 @@ from jax import Array
 from gdjax.pytree import PyTree, tree_norm, tree_where
 from gdjax.run.problem import Problem
 from gdjax.run.status import RUNNING
-from gdjax.run.step import Run, observe, solution
+from gdjax.run.step import RunState, observe, solution
 
 LAST_STEP = 2**31 - 2
 
@@ -47,31 +47,31 @@ def _thinning_marks(stride: int, density: int) -> np.ndarray:
 def is_costly(problem: Problem) -> bool:
     """Whether recording takes passes over the data."""
     free = {"grad_norm", "params"} | ({"loss"} if problem.knows_loss or _tallies(problem) else set())
-    return problem.rule.traits.looks_ahead or not free.issuperset(problem.form.recorded)
+    return problem.rule.traits.looks_ahead or not free.issuperset(problem.config.recorded)
 
 
-def record(problem: Problem, run: Run) -> dict[str, PyTree]:
+def record(problem: Problem, run: RunState) -> dict[str, PyTree]:
     """One point of history. A noisy run gives its mean batch loss since the last point, and one batch's gradient."""
-    names, values = problem.form.recorded, {}
-    if problem.form.noisy:
-        norm = tree_norm(problem.rule.slope(run.x, run.grad)).astype(problem.form.dtype)
+    names, values = problem.config.recorded, {}
+    if problem.config.noisy:
+        norm = tree_norm(problem.rule.slope(run.x, run.grad)).astype(problem.config.dtype)
         values["grad_norm"] = jnp.where(run.status == RUNNING, norm, jnp.nan)  # an ended run's gradient is stale
-    if run.tally is not None and _tallies(problem):
-        total, weight = run.tally
+    if run.loss_sum is not None and _tallies(problem):
+        total, weight = run.loss_sum
         values["loss"] = jnp.where(weight > 0, total / jnp.where(weight > 0, weight, 1), run.loss)
     if problem.streamed:  # a pass for each point would cost too much, so these are of the point last evaluated
         values = {"loss": run.loss, **run.sizes} | values
     if "params" in names:
-        values["params"] = problem.form.skeleton.narrow(solution(problem, run))
+        values["params"] = problem.config.partition.narrow(solution(problem, run))
     values = observe(problem, run, [name for name in names if name not in values]) | values
     return {name: values[name] for name in names}
 
 
-def restart_tally(run: Run, due: Array) -> Run:
+def restart_loss_sum(run: RunState, due: Array) -> RunState:
     """A run that has ended keeps its tally, since its last point may be recorded later."""
     due = due & (run.status == RUNNING)
     due &= run.status >= RUNNING  # a paused run has not reached the mark
-    return run.replace(tally=tree_where(due, jax.tree.map(jnp.zeros_like, run.tally), run.tally))
+    return run.replace(loss_sum=tree_where(due, jax.tree.map(jnp.zeros_like, run.loss_sum), run.loss_sum))
 
 
 def finished_history(records: Mapping[str, PyTree], marks: np.ndarray, steps: Any) -> dict[str, PyTree]:
@@ -94,4 +94,4 @@ def finished_history(records: Mapping[str, PyTree], marks: np.ndarray, steps: An
 
 
 def _tallies(problem: Problem) -> bool:
-    return problem.form.noisy and (problem.streamed or not problem.rule.traits.looks_ahead)
+    return problem.config.noisy and (problem.streamed or not problem.rule.traits.looks_ahead)

@@ -16,18 +16,18 @@ from gdjax.run.measure import measure, tested_loss
 from gdjax.run.outcome import Outcome
 from gdjax.run.problem import Problem
 from gdjax.run.status import Status
-from gdjax.run.step import Run
+from gdjax.run.step import RunState
 
 DENSE_SIZE = 1000  # parameters, up to which the linear system is solved directly
 RESTART, RESTARTS = 50, 40
 
 
-def with_implicit_derivative(problem: Problem, first: Run, outcome: Outcome) -> Outcome:
+def with_implicit_derivative(problem: Problem, first: RunState, outcome: Outcome) -> Outcome:
     """`outcome` with the same values, whose derivatives are those of a stationary point.
 
     Such a point is fixed under one proximal gradient step, whatever rule found it. A failed run's derivative is NaN.
     """
-    rule, inputs, form = problem.rule, problem.inputs(first.riders), problem.form
+    rule, inputs, config = problem.rule, problem.inputs(first.buffers), problem.config
     loss = tested_loss(problem)
     moving = rule.moving(outcome.x)
 
@@ -35,7 +35,7 @@ def with_implicit_derivative(problem: Problem, first: Run, outcome: Outcome) -> 
         return filled(unflatten(vector, moving), first.x)  # a frozen leaf follows the start
 
     def gradient(x: PyTree) -> PyTree:
-        return loss.value_and_grad(x, inputs, problem.data, form.pass_chunk)[1]
+        return loss.value_and_grad(x, inputs, problem.data, config.pass_chunk)[1]
 
     found = flatten(moving)
     ones = jnp.ones_like(found)
@@ -51,7 +51,7 @@ def with_implicit_derivative(problem: Problem, first: Run, outcome: Outcome) -> 
         return _solved(product, wanted) * jnp.where(outcome.status >= Status.DIVERGED, jnp.nan, 1).astype(wanted.dtype)
 
     x = whole(lax.custom_root(residual, found, lambda _, vector: vector, solve))
-    again = measure(problem, x, first.riders, [name for name in outcome.values if name != "grad_norm"])
+    again = measure(problem, x, first.buffers, [name for name in outcome.values if name != "grad_norm"])
     return outcome._replace(x=x, values={name: again.get(name, value) for name, value in outcome.values.items()})
 
 

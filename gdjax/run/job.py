@@ -34,9 +34,9 @@ class Job:
     @functools.cached_property
     def cohort_dims(self) -> list[str]:
         """Runs that agree on these dimensions see the same batches."""
-        problem, sampler = self.problem, self.problem.form.sampler
+        problem, sampler = self.problem, self.problem.config.sampler
         drawn = sampler is not None and sampler.sampling != "ordered"
-        return dims_of((problem.data, problem.val_data, problem.streams if drawn else None))
+        return dims_of((problem.data, problem.val_data, problem.rngs if drawn else None))
 
     @property
     def cohort(self) -> int:
@@ -55,16 +55,16 @@ class Job:
     @functools.cached_property
     def order(self) -> Order:
         """In which the steps take streamed data."""
-        sampler, streams = self.problem.form.sampler, self.problem.streams
-        if sampler is None or streams is None or sampler.sampling == "ordered":
+        sampler, rngs = self.problem.config.sampler, self.problem.rngs
+        if sampler is None or rngs is None or sampler.sampling == "ordered":
             return Order(sampler) if sampler else self.pass_order
-        return Order(sampler, (*np.asarray(streams.key_data).tolist(), int(streams.seed)))
+        return Order(sampler, (*np.asarray(rngs.key_data).tolist(), int(rngs.seed)))
 
     @functools.cached_property
     def pass_order(self) -> Order:
         """In which a pass over all the streamed data takes it."""
-        assert self.source is not None and self.problem.form.pass_chunk is not None
-        return Order(Sampler(self.source.rows, min(self.source.rows, self.problem.form.pass_chunk), "ordered"), (0,))
+        assert self.source is not None and self.problem.config.pass_chunk is not None
+        return Order(Sampler(self.source.rows, min(self.source.rows, self.problem.config.pass_chunk), "ordered"), (0,))
 
     def only(self, row: int) -> Job:
         return dataclasses.replace(self, choices={dim: at[row : row + 1] for dim, at in self.places.items()})

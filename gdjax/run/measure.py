@@ -19,31 +19,31 @@ def with_penalty(problem: Problem, x: PyTree, value: Array) -> Array:
 
 
 def gradient_sizes(problem: Problem, x: PyTree, grad: PyTree) -> dict[str, Array]:
-    return {"grad_norm": tree_norm(problem.rule.slope(x, grad)).astype(problem.form.dtype)}
+    return {"grad_norm": tree_norm(problem.rule.slope(x, grad)).astype(problem.config.dtype)}
 
 
 def tested_loss(problem: Problem) -> Loss:
     """`eval_args` that switch noise off apply to the gradient test. Others would make it test another problem."""
-    return (problem.form.has_key and problem.reported_loss) or problem.loss
+    return (problem.config.has_key and problem.reported_loss) or problem.loss
 
 
-def measure(problem: Problem, x: PyTree, riders: list[Array], names: Collection[str]) -> dict[str, Any]:
+def measure(problem: Problem, x: PyTree, buffers: list[Array], names: Collection[str]) -> dict[str, Any]:
     """The named values at `x`, by passes over the data. Those that come free with them are included."""
-    form, inputs = problem.form, problem.inputs(riders)
+    config, inputs = problem.config, problem.inputs(buffers)
     reported = problem.reported_loss or problem.loss
     values: dict[str, Any] = {}
     if "grad_norm" in names:
         tested = tested_loss(problem)
-        value, grad = tested.value_and_grad(x, inputs, problem.data, form.pass_chunk)
+        value, grad = tested.value_and_grad(x, inputs, problem.data, config.pass_chunk)
         values |= gradient_sizes(problem, x, grad)
         if tested is reported:
             values["loss"] = with_penalty(problem, x, value)
     if "aux" in names or ("loss" in names and "loss" not in values):
-        value, values["aux"] = reported.value(x, inputs, problem.data, form.pass_chunk)
+        value, values["aux"] = reported.value(x, inputs, problem.data, config.pass_chunk)
         values["loss"] = with_penalty(problem, x, value)
     if "val_loss" in names:
-        values["val_loss"] = reported.value(x, inputs, problem.val_data, form.val_chunk)[0]
+        values["val_loss"] = reported.value(x, inputs, problem.val_data, config.val_chunk)[0]
     held_out = problem.data if problem.val_data is None else problem.val_data
     for name in filter(names.__contains__, problem.metrics):
-        values[name] = jnp.asarray(problem.metrics[name](x, riders, held_out, reported.args, inputs.key), form.dtype)
+        values[name] = jnp.asarray(problem.metrics[name](x, buffers, held_out, reported.args, inputs.key), config.dtype)
     return values

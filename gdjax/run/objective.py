@@ -19,7 +19,7 @@ from gdjax.run.split import Split, SplitLoss
 class Inputs(NamedTuple):
     """What the loss takes besides the parameters that train and a batch."""
 
-    riders: list[Array]
+    buffers: list[Array]
     key: Array | None
 
 
@@ -92,7 +92,7 @@ class Loss(Record):
     def split_of(self, inputs: Inputs, data: PyTree, chunk: int | None, gradient: bool) -> SplitLoss | None:
         splits = {split.name: split for split in self.splits}
         split = splits.get(split_name(data, chunk, not gradient)) or splits.get(split_name(data, chunk, False))
-        return split and SplitLoss(split, self.traces, inputs.riders, self.args, inputs.key, self.rows_sharding)
+        return split and SplitLoss(split, self.traces, inputs.buffers, self.args, inputs.key, self.rows_sharding)
 
     def _in_one_pass(self, x: PyTree, inputs: Inputs, data: PyTree, chunk: int, gradient: bool) -> tuple[Array, PyTree]:
         given = x, inputs, data, chunk, gradient
@@ -100,14 +100,14 @@ class Loss(Record):
 
     def _call_with_gradient(self, x: PyTree, inputs: Inputs, batch: PyTree) -> tuple[Array, PyTree]:
         if (gradient := self.traces[batch_name(batch)].gradient) is not None:
-            return self._typed(x, *gradient(x, inputs.riders, batch, self.args, inputs.key))
+            return self._typed(x, *gradient(x, inputs.buffers, batch, self.args, inputs.key))
         return jax.value_and_grad(lambda x: self._call(x, inputs, batch)[0])(x)
 
     def _call(self, x: PyTree, inputs: Inputs, batch: PyTree) -> tuple[Array, PyTree]:
         traced = self.traces[batch_name(batch)]
         if self.rows_sharding is not None:
             batch = jax.lax.with_sharding_constraint(batch, self.rows_sharding)
-        return self._typed(x, *traced(x, inputs.riders, batch, self.args, inputs.key))
+        return self._typed(x, *traced(x, inputs.buffers, batch, self.args, inputs.key))
 
     @staticmethod
     def _typed(x: PyTree, value: Any, rest: PyTree) -> tuple[Array, PyTree]:

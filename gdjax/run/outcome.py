@@ -14,7 +14,7 @@ from gdjax.run.divergence import looks_diverged
 from gdjax.run.measure import measure
 from gdjax.run.problem import Problem
 from gdjax.run.status import HALTED, PAUSED, RUNNING, Status
-from gdjax.run.step import Run, observe, review, solution
+from gdjax.run.step import RunState, observe, review, solution
 
 
 class Outcome(NamedTuple):
@@ -26,47 +26,49 @@ class Outcome(NamedTuple):
 
 def needs_final_pass(problem: Problem) -> bool:
     """Whether `conclude` computes anything. If not, it can be applied to parked runs without compiling."""
-    form = problem.form
-    return not problem.knows_loss or form.has_aux or len(form.signs) > 1 or bool(form.keep) or form.check_every > 1
+    config = problem.config
+    return (
+        not problem.knows_loss or config.has_aux or len(config.signs) > 1 or bool(config.keep) or config.check_every > 1
+    )
 
 
-def conclude(problem: Problem, run: Run) -> Outcome:
+def finalize(problem: Problem, run: RunState) -> Outcome:
     """The point to report, with every value measured there."""
-    form = problem.form
+    config = problem.config
     if not needs_final_pass(problem):
         return Outcome(run.point, _untested(run.status), {"loss": run.loss, "grad_norm": run.sizes["grad_norm"]})
     run = last_reviewed(problem, run)
     names, (x, status, kept_step) = reported_names(problem), reported_point(problem, run)
-    values = observe(problem, run, names) if run.best is None else measure(problem, x, run.riders, names)
-    if form.noisy:
+    values = observe(problem, run, names) if run.best is None else measure(problem, x, run.buffers, names)
+    if config.noisy:
         finite = jnp.isfinite(values["loss"]) & all_finite(run.x)
         status = jnp.where(finite | (status == Status.DIVERGED), status, Status.NONFINITE).astype(jnp.int32)
     return Outcome(x, status, {name: values[name] for name in names}, kept_step)
 
 
-def last_reviewed(problem: Problem, run: Run) -> Run:
+def last_reviewed(problem: Problem, run: RunState) -> RunState:
     """After the check that a run gets if it ends between two. That may change its best point."""
-    checks = problem.form.check_every > 1 and not problem.reviews_by_pass
+    checks = problem.config.check_every > 1 and not problem.reviews_by_pass
     run = review(problem, run, last_review_due(problem, run)) if checks else run
     return run.replace(status=_untested(run.status))
 
 
-def last_review_due(problem: Problem, run: Run) -> Array:
-    return run.steps % problem.form.check_every != 0
+def last_review_due(problem: Problem, run: RunState) -> Array:
+    return run.steps % problem.config.check_every != 0
 
 
 def reported_names(problem: Problem) -> list[str]:
-    form = problem.form
-    paid_for = not form.noisy or "grad_norm" in form.needs
-    return [name for name, _ in form.signs] + ["aux"] * form.has_aux + ["grad_norm"] * paid_for
+    config = problem.config
+    paid_for = not config.noisy or "grad_norm" in config.needs
+    return [name for name, _ in config.signs] + ["aux"] * config.has_aux + ["grad_norm"] * paid_for
 
 
-def last_loss(problem: Problem, outcome: Outcome, run: Run) -> Any:
+def last_loss(problem: Problem, outcome: Outcome, run: RunState) -> Any:
     """Where the run ended, even if it reports an earlier point. A noisy run knows only the loss that it reports."""
-    return outcome.values["loss"] if run.best is None or problem.form.noisy else run.loss
+    return outcome.values["loss"] if run.best is None or problem.config.noisy else run.loss
 
 
-def judged_status(problem: Problem, outcome: Outcome, run: Run, first_loss: Any) -> np.ndarray:
+def judged_status(problem: Problem, outcome: Outcome, run: RunState, first_loss: Any) -> np.ndarray:
     """The outcome's status on the host, with DIVERGED where it `looks_diverged`."""
     status, loss, first_loss = map(np.asarray, (outcome.status, last_loss(problem, outcome, run), first_loss))
     with np.errstate(all="ignore"):
@@ -74,18 +76,18 @@ def judged_status(problem: Problem, outcome: Outcome, run: Run, first_loss: Any)
     return np.where(diverged, np.int32(Status.DIVERGED), status)
 
 
-def reported_point(problem: Problem, run: Run) -> tuple[PyTree, Array, Array | None]:
+def reported_point(problem: Problem, run: RunState) -> tuple[PyTree, Array, Array | None]:
     """The last point or the best, the status that it has earned, and the step of the best."""
     last = solution(problem, run)
     if run.best is None:
         return last, run.status, None
     earlier = (run.best.step != run.steps) & (run.best.cost < jnp.inf)
     converged = run.status == Status.CONVERGED
-    if problem.form.keep == "loss" and problem.knows_loss:
-        rounding = 16 * problem.form.skeleton.eps * abs(run.loss)
+    if problem.config.keep == "loss" and problem.knows_loss:
+        rounding = 16 * problem.config.partition.eps * abs(run.loss)
         earlier &= ~(converged & (run.loss <= run.best.cost + rounding))
     # A test passed at the last point, which says nothing of an earlier one.
-    passed = converged | ((run.status == Status.TARGET_REACHED) & (problem.form.keep != "loss"))
+    passed = converged | ((run.status == Status.TARGET_REACHED) & (problem.config.keep != "loss"))
     status = jnp.where(earlier & passed, Status.STALLED, run.status).astype(jnp.int32)
     return tree_where(earlier, run.best.x, last), status, jnp.where(earlier, run.best.step, run.steps)
 

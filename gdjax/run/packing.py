@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax.core.partition import Skeleton, Trains
+from gdjax.core.partition import Partition, Trainable
 from gdjax.pytree import PyTree, Record, static
 
 FEWEST_LEAVES, LARGEST_MEAN_SIZE = 12, 4096
@@ -37,7 +37,7 @@ class Packed(Record):
 
 
 @dataclasses.dataclass(frozen=True)
-class PackingSkeleton(Skeleton):
+class PackedPartition(Partition):
     """A skeleton whose `x` is `Packed`."""
 
     shapes: tuple[tuple[int, ...], ...]
@@ -51,32 +51,32 @@ class PackingSkeleton(Skeleton):
     def trainable(self, tree: PyTree) -> Packed:
         return self.packed(super().trainable(tree))
 
-    def join(self, x: PyTree, riders: list[Array]) -> PyTree:
-        return super().join(unpacked(x), riders)
+    def join(self, x: PyTree, buffers: list[Array]) -> PyTree:
+        return super().join(unpacked(x), buffers)
 
 
-def with_packing(skeleton: Skeleton, x: PyTree) -> tuple[Skeleton, PyTree]:
+def with_packing(partition: Partition, x: PyTree) -> tuple[Partition, PyTree]:
     """The skeleton to solve with and the shapes of its `x`: packed if the leaves are many, small and of one dtype."""
     leaves, treedef = jax.tree.flatten(x)
     size, dtypes = (
         sum(leaf.size for leaf in leaves),
-        {role.dtype for role in skeleton.roles if isinstance(role, Trains)},
+        {role.dtype for role in partition.roles if isinstance(role, Trainable)},
     )
     plain = dtypes in ({np.dtype(np.float32)}, {np.dtype(np.float64)})
     if not plain or len(leaves) < FEWEST_LEAVES or size > LARGEST_MEAN_SIZE * len(leaves):
-        return skeleton, x
+        return partition, x
     shapes, vector = tuple(leaf.shape for leaf in leaves), jax.ShapeDtypeStruct((size,), *dtypes)
-    return PackingSkeleton(skeleton.treedef, skeleton.roles, shapes), Packed(vector, treedef, shapes)
+    return PackedPartition(partition.treedef, partition.roles, shapes), Packed(vector, treedef, shapes)
 
 
-def packed_like(skeleton: Skeleton, tree: PyTree, like: PyTree = None) -> PyTree:
+def packed_like(partition: Partition, tree: PyTree, like: PyTree = None) -> PyTree:
     """`tree`, packed wherever `like` is. Without `like`, `tree` is an `x`."""
-    if not isinstance(skeleton, PackingSkeleton):
+    if not isinstance(partition, PackedPartition):
         return tree
     if like is None:
-        return skeleton.packed(tree)
+        return partition.packed(tree)
     return jax.tree.map(
-        lambda node, part: skeleton.packed(part) if _is_packed(node) else part, like, tree, is_leaf=_is_packed
+        lambda node, part: partition.packed(part) if _is_packed(node) else part, like, tree, is_leaf=_is_packed
     )
 
 

@@ -16,7 +16,7 @@ from gdjax.run.measure import tested_loss
 from gdjax.run.objective import Inputs, Loss
 from gdjax.run.outcome import last_reviewed, reported_names, reported_point
 from gdjax.run.problem import Problem
-from gdjax.run.step import Run, move, solution
+from gdjax.run.step import RunState, move, solution
 
 
 class Pass(NamedTuple):
@@ -30,7 +30,7 @@ class Pass(NamedTuple):
 
     def sums(self, rows: PyTree, first: Array) -> Totals:
         """What the chunk that starts at row `first` adds."""
-        given = self.x, self.inputs, self.problem.data, self.problem.form.pass_chunk
+        given = self.x, self.inputs, self.problem.data, self.problem.config.pass_chunk
         return Totals(
             self.differentiated and self.differentiated.sums(*given, True, rows, first),
             self.reported and self.reported.sums(*given, False, rows, first),
@@ -38,25 +38,25 @@ class Pass(NamedTuple):
 
     def finished(self, sums: Totals) -> Totals:
         """The losses, the gradient and aux, from the total of `sums` over all the chunks."""
-        given = self.x, self.inputs, self.problem.data, self.problem.form.pass_chunk
+        given = self.x, self.inputs, self.problem.data, self.problem.config.pass_chunk
         return Totals(
             self.differentiated and self.differentiated.from_sums(*given, True, sums.value_and_grad),
             self.reported and self.reported.from_sums(*given, False, sums.value_and_aux),
         )
 
 
-def for_step(problem: Problem, run: Run, clock: Array) -> Pass:
+def for_step(problem: Problem, run: RunState, clock: Array) -> Pass:
     """What the next full-batch step will ask for."""
-    return Pass(problem, move(problem, run, clock + 1).x, problem.inputs(run.riders, clock + 1), problem.loss)
+    return Pass(problem, move(problem, run, clock + 1).x, problem.inputs(run.buffers, clock + 1), problem.loss)
 
 
-def for_review(problem: Problem, run: Run, clock: Array) -> Pass:
-    return _measuring(problem, solution(problem, run), problem.inputs(run.riders), problem.form.needs)
+def for_review(problem: Problem, run: RunState, clock: Array) -> Pass:
+    return _measuring(problem, solution(problem, run), problem.inputs(run.buffers), problem.config.needs)
 
 
-def for_report(problem: Problem, run: Run, clock: Array) -> Pass:
+def for_report(problem: Problem, run: RunState, clock: Array) -> Pass:
     x = reported_point(problem, last_reviewed(problem, run))[0]
-    return _measuring(problem, x, problem.inputs(run.riders), reported_names(problem))
+    return _measuring(problem, x, problem.inputs(run.buffers), reported_names(problem))
 
 
 def block_totals(
@@ -64,7 +64,7 @@ def block_totals(
 ) -> PyTree:
     """The sums of `length` chunks, or of those that are left, starting at `first_row`."""
     data, rows = problem.data, rows_of(whole(problem.data))
-    size = min(rows, problem.form.pass_chunk or rows)
+    size = min(rows, problem.config.pass_chunk or rows)
     count = jnp.minimum((rows - first_row) // size, length)
 
     def part(index: Array, kept: int) -> PyTree:

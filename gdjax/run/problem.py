@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax.core.partition import Skeleton
+from gdjax.core.partition import Partition
 from gdjax.core.tracing import Traced
 from gdjax.data.sampling import Sampler
 from gdjax.data.shuffle import fold
@@ -31,7 +31,7 @@ class Purpose(enum.IntEnum):
     REPORT = 3
 
 
-class Streams(Record):
+class RngStreams(Record):
     """A run's randomness, which depends on the user's key and the run's seed and on nothing else."""
 
     key_data: Array
@@ -47,10 +47,10 @@ class Streams(Record):
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class StaticConfig:
     """The choices that shape a run's program."""
 
-    skeleton: Skeleton
+    partition: Partition
     dtype: np.dtype  # of losses
     sampler: Sampler | None  # None when every step uses all the data
     chunk: int | None  # rows at a time in a step
@@ -79,14 +79,14 @@ class Problem(Record):
     stop: tuple[Criterion, ...]
     data: PyTree
     val_data: PyTree
-    streams: Streams | None
+    rngs: RngStreams | None
     offset: Array  # updates made before this call
-    form: Form = static()
+    config: StaticConfig = static()
 
     @property
     def knows_gradient(self) -> bool:
         """Whether the step itself finds the exact gradient at the solution."""
-        return not (self.form.noisy or self.rule.traits.looks_ahead)
+        return not (self.config.noisy or self.rule.traits.looks_ahead)
 
     @property
     def knows_loss(self) -> bool:
@@ -105,23 +105,23 @@ class Problem(Record):
     def reviews_by_pass(self) -> bool:
         """Whether a check needs a pass over streamed data, which only the engine can make."""
         unknown = {"loss"} if self.knows_gradient else {"loss", "grad_norm"}
-        return self.streamed and not self.knows_loss and not unknown.isdisjoint(self.form.needs)
+        return self.streamed and not self.knows_loss and not unknown.isdisjoint(self.config.needs)
 
     def batch_share(self, step: Array) -> Array:
         """The part of the data that this step's batch is."""
-        sampler, dtype = self.form.sampler, self.form.dtype
+        sampler, dtype = self.config.sampler, self.config.dtype
         if sampler is None:
             return jnp.ones((), dtype)
         short = sampler.is_short(self.offset + step) & (sampler.short_size > 0)
         return jnp.where(short, sampler.short_size, sampler.batch_size).astype(dtype) / sampler.rows
 
-    def inputs(self, riders: list[Array], step: Array | None = None) -> Inputs:
+    def inputs(self, buffers: list[Array], step: Array | None = None) -> Inputs:
         """For the loss at `step`, or with None for reports, which all share one key."""
-        if self.streams is None or not self.form.has_key:
-            return Inputs(riders, None)
+        if self.rngs is None or not self.config.has_key:
+            return Inputs(buffers, None)
         if step is None:
-            return Inputs(riders, self.streams.key(Purpose.REPORT))
-        return Inputs(riders, jax.random.fold_in(self.streams.key(Purpose.NOISE), self.offset + step))
+            return Inputs(buffers, self.rngs.key(Purpose.REPORT))
+        return Inputs(buffers, jax.random.fold_in(self.rngs.key(Purpose.NOISE), self.offset + step))
 
 
 class Origin(Record):

@@ -59,7 +59,7 @@ class SplitLoss:
 
     split: Split
     traces: Mapping[str, Traced]
-    riders: list[Array]
+    buffers: list[Array]
     args: list[Any]
     key: Array | None
     sharding: Any = None
@@ -78,7 +78,7 @@ class SplitLoss:
             start = list(map(_neutral, combines, self._shapes(index, chunk)))
             found, joined = over_chunks(part, data, chunk, combined, start, recomputed=True)
             statistics += self._narrowed(found, index, chunk)
-        return self._traced("outer")(x, self.riders, self.args, self.key, statistics, joined)
+        return self._traced("outer")(x, self.buffers, self.args, self.key, statistics, joined)
 
     def value_and_grad(self, x: PyTree, data: PyTree, chunk: int) -> tuple[Array, PyTree]:
         if self.split.pullbacks > 1:  # two passes cost less
@@ -101,7 +101,7 @@ class SplitLoss:
         found, pullback, statistics = jax.vjp(moving, x, has_aux=True)
         zeros, linear = list(map(jnp.zeros_like, found)), None
         if Role.LINEAR in roles:
-            weights = widened(self._traced("weights")(x, self.riders, self.args, self.key))
+            weights = widened(self._traced("weights")(x, self.buffers, self.args, self.key))
             (linear,) = pullback([w if role is Role.LINEAR else z for w, z, role in zip(weights, zeros, roles)])
 
         def jacobian(place: int) -> PyTree:
@@ -117,7 +117,7 @@ class SplitLoss:
 
     def value_from(self, x: PyTree, statistics: list[Array]) -> tuple[Array, PyTree]:
         narrowed = [array.astype(aval.dtype) for array, aval in zip(statistics, self._statistics)]
-        return self._traced("outer")(x, self.riders, self.args, self.key, narrowed, [])
+        return self._traced("outer")(x, self.buffers, self.args, self.key, narrowed, [])
 
     def gradient_from(self, x: PyTree, sums: Sums) -> tuple[Array, PyTree]:
         """The loss and its gradient, by the chain rule."""
@@ -154,7 +154,7 @@ class SplitLoss:
         traced = self._traced(index, rows_of(rows))
         if self.sharding is not None:
             rows = lax.with_sharding_constraint(rows, self.sharding)
-        statistics, joined = traced(x, self.riders, rows, self.args, self.key, jnp.int32(first), earlier)
+        statistics, joined = traced(x, self.buffers, rows, self.args, self.key, jnp.int32(first), earlier)
         return widened(statistics), joined
 
 

@@ -35,11 +35,11 @@ class Best(NamedTuple):
     step: Array
 
 
-class Run(Record):
+class RunState(Record):
     """A run between steps. Fields that its problem has no use for are None."""
 
     x: PyTree  # the point last evaluated
-    riders: list[Array]
+    buffers: list[Array]
     memory: PyTree
     grad: PyTree  # at x
     value: Array | None  # at x, for rules that need it
@@ -51,53 +51,53 @@ class Run(Record):
     steps: Array
     status: Array
     idle: Array | None
-    watch: tuple[PyTree, ...]  # each criterion's memory
+    stop_state: tuple[PyTree, ...]  # each criterion's memory
     trigger: Trigger | None  # of the second-order test
     best: Best | None
-    tally: tuple[Array, Array] | None  # the sum and weight of batch losses since the last history point
+    loss_sum: tuple[Array, Array] | None  # the sum and weight of batch losses since the last history point
 
 
-def begin(problem: Problem, origin: Origin) -> Run:
+def begin(problem: Problem, origin: Origin) -> RunState:
     """The run before step 0."""
-    form, rule = problem.form, problem.rule
-    if origin.draw is not None and problem.streams is not None:
-        x, riders = origin.draw(problem.streams.key(Purpose.START))
+    config, rule = problem.config, problem.rule
+    if origin.draw is not None and problem.rngs is not None:
+        x, buffers = origin.draw(problem.rngs.key(Purpose.START))
     else:
-        x, riders = jax.tree.map(jnp.asarray, origin.arrays)
+        x, buffers = jax.tree.map(jnp.asarray, origin.arrays)
     if origin.state is None:
-        x = rule.feasible(packed_like(form.skeleton, x))
+        x = rule.feasible(packed_like(config.partition, x))
         memory = rule.start(x)
     else:
-        x = packed_like(form.skeleton, restored(x, origin.state.residual))
+        x = packed_like(config.partition, restored(x, origin.state.residual))
         memory = packed_like(
-            form.skeleton, jax.tree.map(jnp.asarray, origin.state.memory), jax.eval_shape(rule.start, x)
+            config.partition, jax.tree.map(jnp.asarray, origin.state.memory), jax.eval_shape(rule.start, x)
         )
         x = rule.feasible(rule.resume(x, memory))
-    zero, count = jnp.zeros((), form.dtype), jnp.zeros((), jnp.int32)
-    return Run(
+    zero, count = jnp.zeros((), config.dtype), jnp.zeros((), jnp.int32)
+    return RunState(
         x=x,
-        riders=riders,
+        buffers=buffers,
         memory=memory,
         grad=jax.tree.map(jnp.zeros_like, x),
         value=zero if rule.traits.needs_value else None,
         point=x,
         loss=zero + jnp.nan,
-        sizes={} if form.noisy else dict.fromkeys(gradient_sizes(problem, x, x), zero + jnp.nan),
-        step_size=zero + jnp.inf if "step_size" in form.needs else None,
+        sizes={} if config.noisy else dict.fromkeys(gradient_sizes(problem, x, x), zero + jnp.nan),
+        step_size=zero + jnp.inf if "step_size" in config.needs else None,
         first_loss=zero,
         steps=count,
         status=count + RUNNING,
-        idle=count if problem.stop and not form.noisy and not rule.traits.searches else None,
-        watch=tuple(criterion.start(zero) for criterion in problem.stop),
+        idle=count if problem.stop and not config.noisy and not rule.traits.searches else None,
+        stop_state=tuple(criterion.start(zero) for criterion in problem.stop),
         trigger=first_trigger(x, zero) if problem.verifies else None,
-        best=Best(x, zero + jnp.inf, count) if form.keep else None,
-        tally=(zero, zero) if form.noisy and "loss" in form.recorded else None,
+        best=Best(x, zero + jnp.inf, count) if config.keep else None,
+        loss_sum=(zero, zero) if config.noisy and "loss" in config.recorded else None,
     )
 
 
-def move(problem: Problem, run: Run, step: Array) -> Run:
+def move(problem: Problem, run: RunState, step: Array) -> RunState:
     # A summed batch is only part of the loss, so it is set against that part of any penalty.
-    part = problem.batch_share(step - 1) if problem.form.sampler and problem.loss.reduction == "sum" else None
+    part = problem.batch_share(step - 1) if problem.config.sampler and problem.loss.reduction == "sum" else None
     tick = Tick(jnp.maximum(problem.offset + step - 1, 0), run.value, gain=part)
     update = functools.partial(problem.rule.step, run.x, run.memory, run.grad, tick)
     moves = (run.status == RUNNING) & (step > 0)
@@ -107,17 +107,17 @@ def move(problem: Problem, run: Run, step: Array) -> Run:
     return run.replace(x=x, memory=memory)
 
 
-def evaluate(problem: Problem, x: PyTree, riders: list[Array], batch: PyTree, step: Array) -> tuple[Array, PyTree]:
-    return problem.loss.value_and_grad(x, problem.inputs(riders, step), batch, problem.form.chunk)
+def evaluate(problem: Problem, x: PyTree, buffers: list[Array], batch: PyTree, step: Array) -> tuple[Array, PyTree]:
+    return problem.loss.value_and_grad(x, problem.inputs(buffers, step), batch, problem.config.chunk)
 
 
-def judge(problem: Problem, run: Run, value: Array, grad: PyTree, step: Array) -> Run:
+def accept(problem: Problem, run: RunState, value: Array, grad: PyTree, step: Array) -> RunState:
     """Takes in the loss and gradient at `run.x`, and ends the run if they show that it failed or is done."""
-    form, rule = problem.form, problem.rule
+    config, rule = problem.config, problem.rule
     live, first, loss = run.status == RUNNING, step == 0, with_penalty(problem, run.x, value)
     # A noisy run skips the pass over its gradient: a NaN there shows in the next loss.
-    sizes = {} if form.noisy else gradient_sizes(problem, run.x, grad)
-    slope = None if form.noisy else rule.slope(run.x, grad)
+    sizes = {} if config.noisy else gradient_sizes(problem, run.x, grad)
+    slope = None if config.noisy else rule.slope(run.x, grad)
     finite = jnp.isfinite(loss) & all_finite(slope)
     first_loss = jnp.where(live & (first | ((run.first_loss == 0) & finite)), loss, run.first_loss)
     if rule.traits.searches:
@@ -126,17 +126,17 @@ def judge(problem: Problem, run: Run, value: Array, grad: PyTree, step: Array) -
         failure = jnp.where(loss == -jnp.inf, jnp.where(first, Status.NONFINITE, Status.DIVERGED), failure)
     else:
         accepted, counted = finite, live & finite
-        failure = jnp.where(finite, RUNNING, failure_status(loss, run.loss, first_loss, first, form.noisy))
+        failure = jnp.where(finite, RUNNING, failure_status(loss, run.loss, first_loss, first, config.noisy))
     taken = live & (accepted | first)
-    if run.trigger is not None and not form.noisy:
-        moved = run.x, tree_sub(run.x, run.point), slope, loss, step, form.skeleton.eps, rule.traits.searches
+    if run.trigger is not None and not config.noisy:
+        moved = run.x, tree_sub(run.x, run.point), slope, loss, step, config.partition.eps, rule.traits.searches
         trigger = tree_where(live & finite, after_step(run.trigger, *moved), run.trigger)
         first_sizes = tree_where(taken, trigger.first_sizes, run.trigger.first_sizes)
         run = run.replace(trigger=trigger._replace(first_sizes=first_sizes, redirected=trigger.redirected & ~live))
     run = _note_movement(problem, run, taken & ~first)
     run = run.replace(
         # Other runs go on to new batches, so one that may be sent on or judged later keeps its own gradient.
-        grad=tree_where(live, grad, run.grad) if form.noisy and problem.stop else grad,
+        grad=tree_where(live, grad, run.grad) if config.noisy and problem.stop else grad,
         value=None if run.value is None else jnp.where(live, value, run.value),
         point=tree_where(taken, run.x, run.point),
         loss=jnp.where(taken, loss, run.loss),
@@ -144,46 +144,48 @@ def judge(problem: Problem, run: Run, value: Array, grad: PyTree, step: Array) -
         first_loss=first_loss,
         steps=jnp.where(counted, step, run.steps),
         status=jnp.where(live, failure, run.status).astype(jnp.int32),
-        tally=run.tally and _tallied(problem, run.tally, loss, value, taken, step),
+        loss_sum=run.loss_sum and _tallied(problem, run.loss_sum, loss, value, taken, step),
     )
-    return review(problem, run, taken) if form.check_every == 1 and not problem.reviews_by_pass else run
+    return review(problem, run, taken) if config.check_every == 1 and not problem.reviews_by_pass else run
 
 
-def review(problem: Problem, run: Run, due: Array) -> Run:
+def review(problem: Problem, run: RunState, due: Array) -> RunState:
     """One check, if `due`: keeps the best point and applies the criteria."""
-    form, running = problem.form, run.status == RUNNING
-    if not problem.stop and not form.keep:
+    config, running = problem.config, run.status == RUNNING
+    if not problem.stop and not config.keep:
         return run
     due, stuck = due & running, is_stuck(problem, run)
     x = solution(problem, run)
-    values = observe(problem, run, form.needs)
+    values = observe(problem, run, config.needs)
     costs = {name: values[name] for name in MEASURED if name in values}
-    costs |= {name: sign * values[name] for name, sign in form.signs if sign and name in values}
-    if (default := ranking_metric(None, dict(form.signs))) in costs:
+    costs |= {name: sign * values[name] for name, sign in config.signs if sign and name in values}
+    if (default := ranking_metric(None, dict(config.signs))) in costs:
         costs[DEFAULT_METRIC] = costs[default]
-    if run.best is not None and form.keep:
-        better = due & (costs[form.keep] <= run.best.cost)
-        run = run.replace(best=tree_where(better, Best(x, costs[form.keep], run.steps), run.best))
-    if not problem.stop or form.persists:
+    if run.best is not None and config.keep:
+        better = due & (costs[config.keep] <= run.best.cost)
+        run = run.replace(best=tree_where(better, Best(x, costs[config.keep], run.steps), run.best))
+    if not problem.stop or config.persists:
         return run
-    reading = Reading(run.steps, x, values, costs, stuck, form.skeleton.eps, form.may_pause)
-    fired, watch = zip(*(criterion.check(memory, reading) for criterion, memory in zip(problem.stop, run.watch)))
-    ends = stuck & running & (problem.rule.traits.searches or not form.may_pause)
+    reading = Reading(run.steps, x, values, costs, stuck, config.partition.eps, config.may_pause)
+    fired, stop_state = zip(
+        *(criterion.check(memory, reading) for criterion, memory in zip(problem.stop, run.stop_state))
+    )
+    ends = stuck & running & (problem.rule.traits.searches or not config.may_pause)
     status = jnp.where(ends, Status.STALLED, run.status)
     for criterion, has_fired in sorted(zip(problem.stop, fired), key=lambda pair: -pair[0].status):
         status = jnp.where((due | ends) & has_fired, criterion.status, status)
     if (trigger := run.trigger) is not None:
-        if form.noisy:
-            checked = after_noisy_check(trigger, x, values["loss"], run.first_loss, form.skeleton.eps)
+        if config.noisy:
+            checked = after_noisy_check(trigger, x, values["loss"], run.first_loss, config.partition.eps)
             run = run.replace(trigger=(trigger := tree_where(due, checked, trigger)))
         pauses = (
             due & (status == RUNNING) & fires(trigger, run.steps, values["grad_norm"], problem.rule.traits.searches)
         )
         status = jnp.where(running & (status == Status.STALLED), HALTED, jnp.where(pauses, PAUSED, status))
-    return run.replace(status=status.astype(jnp.int32), watch=tree_where(due, watch, run.watch))
+    return run.replace(status=status.astype(jnp.int32), stop_state=tree_where(due, stop_state, run.stop_state))
 
 
-def solution(problem: Problem, run: Run) -> PyTree:
+def solution(problem: Problem, run: RunState) -> PyTree:
     if not problem.rule.traits.looks_ahead:
         return run.point
     answer = problem.rule.answer(run.x, run.memory)
@@ -191,7 +193,7 @@ def solution(problem: Problem, run: Run) -> PyTree:
     return tree_where(finite & (run.status < Status.DIVERGED), answer, run.point)
 
 
-def observe(problem: Problem, run: Run, names: Collection[str]) -> dict[str, Any]:
+def observe(problem: Problem, run: RunState, names: Collection[str]) -> dict[str, Any]:
     """The named values at the solution, taken from the run where its last step found them."""
     known: dict[str, Any] = {"step_size": run.step_size} if run.step_size is not None else {}
     if problem.knows_loss:
@@ -199,10 +201,10 @@ def observe(problem: Problem, run: Run, names: Collection[str]) -> dict[str, Any
     if problem.knows_gradient:
         known |= run.sizes
     missing = [name for name in names if name not in known]
-    return (measure(problem, solution(problem, run), run.riders, missing) if missing else {}) | known
+    return (measure(problem, solution(problem, run), run.buffers, missing) if missing else {}) | known
 
 
-def _note_movement(problem: Problem, run: Run, moved: Array) -> Run:
+def _note_movement(problem: Problem, run: RunState, moved: Array) -> RunState:
     change = tree_sub(run.x, run.point)
     if run.step_size is not None:
         run = run.replace(step_size=jnp.where(moved, tree_norm(change).astype(run.loss.dtype), run.step_size))
@@ -216,16 +218,16 @@ def _note_movement(problem: Problem, run: Run, moved: Array) -> Run:
     return run
 
 
-def is_stuck(problem: Problem, run: Run) -> Array:
+def is_stuck(problem: Problem, run: RunState) -> Array:
     if problem.rule.traits.searches:
         return problem.rule.exhausted(run.memory) & (run.steps > 0)  # an earlier call may have had another loss
     return jnp.asarray(False) if run.idle is None else run.idle >= IDLE_STEPS
 
 
 def _tallied(
-    problem: Problem, tally: tuple[Array, Array], loss: Array, value: Array, taken: Array, step: Array
+    problem: Problem, loss_sum: tuple[Array, Array], loss: Array, value: Array, taken: Array, step: Array
 ) -> tuple[Array, Array]:
     """Adds a batch's loss, scaled to estimate the loss over all the data."""
     share = problem.batch_share(step)
     total = share * loss if problem.loss.reduction == "mean" else value + share * (loss - value)
-    return tree_where(taken, (tally[0] + total, tally[1] + share), tally)
+    return tree_where(taken, (loss_sum[0] + total, loss_sum[1] + share), loss_sum)

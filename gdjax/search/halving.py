@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import jax
 import numpy as np
 
-from gdjax.engine.group import Fleet
+from gdjax.engine.group import RunGroup
 from gdjax.engine.scheduler import Rung
 from gdjax.prepare.coordinates import Coordinates
 from gdjax.prepare.expand import Cell
@@ -51,7 +51,7 @@ class SuccessiveHalving:
         as_count("SuccessiveHalving's at_least", self.at_least)
 
 
-class Contest:
+class HalvingState:
     """One sweep's pruning. All that it learns is kept in the fleets, so a checkpoint holds it."""
 
     def __init__(
@@ -81,28 +81,28 @@ class Contest:
         acts = [(self.policy.first, self._scout), (1 / 2, self._halve), (1, self._recall)]
         return [Rung([rung_step(share, budget) for budget in budgets], act) for share, act in acts]
 
-    def _scout(self, fleets: Sequence[Fleet]) -> None:
-        for fleet in fleets:
-            fleet.rung_cost[:] = self._costs(fleet)
-        early = self._early(fleets)
-        scouts = self._scouts(fleets, early, Spending.of(fleets, self.policy.first))
-        order = _ranked(early, self._with([fleet.unfinished for fleet in fleets]))
-        self._only(np.union1d(scouts, self._best_of_each_rule(order)), fleets)
+    def _scout(self, groups: Sequence[RunGroup]) -> None:
+        for group in groups:
+            group.rung_cost[:] = self._costs(group)
+        early = self._early(groups)
+        scouts = self._scouts(groups, early, Spending.of(groups, self.policy.first))
+        order = _ranked(early, self._with([group.unfinished for group in groups]))
+        self._only(np.union1d(scouts, self._best_of_each_rule(order)), groups)
 
-    def _halve(self, fleets: Sequence[Fleet]) -> None:
-        early, now = self._early(fleets), self._now(fleets)
-        order = _ranked(now, self._with([fleet.unfinished & ~fleet.pruned for fleet in fleets]))
-        size = self._round_size(Spending.of(fleets, self.policy.first).in_full())
+    def _halve(self, groups: Sequence[RunGroup]) -> None:
+        early, now = self._early(groups), self._now(groups)
+        order = _ranked(now, self._with([group.unfinished & ~group.pruned for group in groups]))
+        size = self._round_size(Spending.of(groups, self.policy.first).in_full())
         survivors = _survivors(order, now, early.mean - now.mean, size)
-        self._only(np.union1d(survivors, self._best_of_each_rule(order)), fleets)
+        self._only(np.union1d(survivors, self._best_of_each_rule(order)), groups)
 
-    def _recall(self, fleets: Sequence[Fleet]) -> bool:
+    def _recall(self, groups: Sequence[RunGroup]) -> bool:
         """Whether there is another round."""
-        early, now, spending = self._early(fleets), self._now(fleets), Spending.of(fleets, self.policy.first)
-        paused, went_on = self._with([fleet.pruned for fleet in fleets]), self._with([spending.went_on])
+        early, now, spending = self._early(groups), self._now(groups), Spending.of(groups, self.policy.first)
+        paused, went_on = self._with([group.pruned for group in groups]), self._with([spending.went_on])
         waiting, ended = _ranked(early, paused), ~paused & (now.failed < 1)
         # Only the scouts are a fair sample: recalls steer clear of failures.
-        in_full = spending.in_full(np.isin(self._setting, self._scouts(fleets, early, spending)))
+        in_full = spending.in_full(np.isin(self._setting, self._scouts(groups, early, spending)))
         finished, failed = np.sum(went_on & ended), np.sum(went_on & ~paused & ~ended)
         count = self._to_recall(in_full, spending.beyond_first, finished, failed)
         owed = self._owed(waiting, ended, ~paused & went_on)
@@ -112,7 +112,7 @@ class Contest:
             # Those that were halved away count as they stood then. The root tells the best apart more finely.
             features, outcomes = self._features(early), np.sqrt(quantiles(_merits(now)[known]))
             waiting = waiting[np.argsort(hoped_for(features[known], outcomes, features[waiting]), kind="stable")]
-        self._only(np.union1d(waiting[:count], owed), fleets)
+        self._only(np.union1d(waiting[:count], owed), groups)
         return True
 
     def _best_of_each_rule(self, order: np.ndarray) -> np.ndarray:
@@ -127,9 +127,9 @@ class Contest:
             owed.append(waiting[self._family[waiting] == family][: max(1, failures)])
         return np.concatenate(owed)
 
-    def _scouts(self, fleets: Sequence[Fleet], early: Standings, spending: Spending) -> np.ndarray:
+    def _scouts(self, groups: Sequence[RunGroup], early: Standings, spending: Spending) -> np.ndarray:
         """The same at any later time, since they depend on the first rung alone."""
-        order = _ranked(early, self._with([spending.went_on]) | self._with([fleet.unfinished for fleet in fleets]))
+        order = _ranked(early, self._with([spending.went_on]) | self._with([group.unfinished for group in groups]))
         count = min(len(order), 2 * self._round_size(spending.in_full()))
         return order[np.linspace(0, max(SCOUTED * (len(order) - 1), count - 1), count).astype(int)]
 
@@ -152,20 +152,20 @@ class Contest:
         course = [steepest_course(np.transpose(self._places), costs)] if len(self._places) > 1 else []
         return np.transpose([costs, *self._places, *course])
 
-    def _only(self, settings: np.ndarray, fleets: Sequence[Fleet]) -> None:
+    def _only(self, settings: np.ndarray, groups: Sequence[RunGroup]) -> None:
         """Lets these go on, and pauses the rest."""
-        bounds = np.cumsum([fleet.job.runs for fleet in fleets])[:-1]
-        for fleet, chosen in zip(fleets, np.split(np.isin(self._setting, settings), bounds)):
-            fleet.pruned[:] = fleet.unfinished & ~chosen
+        bounds = np.cumsum([group.job.runs for group in groups])[:-1]
+        for group, chosen in zip(groups, np.split(np.isin(self._setting, settings), bounds)):
+            group.pruned[:] = group.unfinished & ~chosen
 
-    def _early(self, fleets: Sequence[Fleet]) -> Standings:
-        return self._standings([fleet.rung_cost for fleet in fleets])
+    def _early(self, groups: Sequence[RunGroup]) -> Standings:
+        return self._standings([group.rung_cost for group in groups])
 
-    def _now(self, fleets: Sequence[Fleet]) -> Standings:
-        return self._standings([self._costs(fleet) for fleet in fleets])
+    def _now(self, groups: Sequence[RunGroup]) -> Standings:
+        return self._standings([self._costs(group) for group in groups])
 
-    def _costs(self, fleet: Fleet) -> np.ndarray:
-        outcome = fleet.outcome
+    def _costs(self, group: RunGroup) -> np.ndarray:
+        outcome = group.outcome
         return costs_of(outcome.values[self._metric], self._sign, outcome.status)
 
     def _standings(self, costs: Sequence[np.ndarray]) -> Standings:

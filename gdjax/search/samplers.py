@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from gdjax.core.partition import Skeleton
+from gdjax.core.partition import Partition
 from gdjax.prepare.axis import Axis
 from gdjax.prepare.expand import MAX_RUNS
 from gdjax.pytree import PyTree, as_count, as_number, is_key
@@ -113,8 +113,8 @@ def starts_in_box(
     if any(isinstance(bound, Uniform) for bound in jax.tree.leaves((low, high))):
         raise TypeError("low and high are numbers, not ranges. For a log scale pass log=True, or log={'name': True}.")
     like = _like_bounds(low, high) if like is None else like
-    skeleton = Skeleton.of(like)
-    x = skeleton.trainable(like)
+    partition = Partition.of(like)
+    x = partition.trainable(like)
     leaves, treedef = jax.tree.flatten(x)
     if any(np.iscomplexobj(leaf) for leaf in leaves):
         raise TypeError("A box cannot hold complex parameters. Draw them with a start function and seeds=.")
@@ -130,8 +130,10 @@ def starts_in_box(
     points[:, logs] = lows[logs] * (highs[logs] / lows[logs]) ** shares[:, logs]
     pieces = np.split(points, np.cumsum([leaf.size for leaf in leaves])[:-1], axis=1)
     stack = jax.tree.unflatten(treedef, [piece.reshape(len(points), *a.shape) for piece, a in zip(pieces, leaves)])
-    riders: list[Any] = [np.broadcast_to(rider, (len(points), *np.shape(rider))) for rider in skeleton.riders(like)]
-    return Axis.stacked(name, skeleton.join(stack, riders))
+    buffers: list[Any] = [
+        np.broadcast_to(buffer, (len(points), *np.shape(buffer))) for buffer in partition.buffers(like)
+    ]
+    return Axis.stacked(name, partition.join(stack, buffers))
 
 
 def _bound(name: str, value: Any, logarithmic: bool) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gdjax.engine.group import Fleet
+from gdjax.engine.group import RunGroup
 from gdjax.run.status import Status
 
 
@@ -26,13 +26,13 @@ class Spending(NamedTuple):
     failed: np.ndarray
 
     @classmethod
-    def of(cls, fleets: Sequence[Fleet], first: float) -> Spending:
-        def one(fleet: Fleet) -> Spending:
-            budget, step = max(1, fleet.job.budget), rung_step(first, fleet.job.budget)
-            shares = fleet.state.tree.steps / budget, np.full(fleet.job.runs, step / budget)
-            return cls(*shares, fleet.clock > step, np.isnan(fleet.rung_cost), fleet.outcome.status >= Status.DIVERGED)
+    def of(cls, groups: Sequence[RunGroup], first: float) -> Spending:
+        def one(group: RunGroup) -> Spending:
+            budget, step = max(1, group.job.budget), rung_step(first, group.job.budget)
+            shares = group.state.tree.steps / budget, np.full(group.job.runs, step / budget)
+            return cls(*shares, group.clock > step, np.isnan(group.rung_cost), group.outcome.status >= Status.DIVERGED)
 
-        return cls(*map(np.concatenate, zip(*map(one, fleets))))
+        return cls(*map(np.concatenate, zip(*map(one, groups))))
 
     @property
     def beyond_first(self) -> float:

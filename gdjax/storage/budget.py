@@ -7,25 +7,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.engine.group import Fleet
+from gdjax.engine.group import RunGroup
 from gdjax.pytree import Column
 from gdjax.rules import Grouped, Rule, Wrapper
 from gdjax.rules.schedule_end import earliest_end, rate_schedules
 
 
-def is_futile(fleet: Fleet) -> bool:
+def is_futile(group: RunGroup) -> bool:
     """Whether the learning rate of each unfinished run is 0 from where it stands to the end of the budget."""
-    job, rows = fleet.job, np.flatnonzero(fleet.unfinished)
+    job, rows = group.job, np.flatnonzero(group.unfinished)
 
     def stands_still(row: int) -> bool:
         def value(leaf: Any) -> Any:
             return leaf.values[leaf.index[job.places[leaf.dim][row]]] if isinstance(leaf, Column) else leaf
 
         offset = int(job.problem.offset)
-        return _has_ended(jax.tree.map(value, job.problem.rule), offset + fleet.clock[row], offset + job.budget)
+        return _has_ended(jax.tree.map(value, job.problem.rule), offset + group.clock[row], offset + job.budget)
 
     dims = [leaf.dim for leaf in jax.tree.leaves(job.problem.rule) if isinstance(leaf, Column)]
-    settings = np.stack([fleet.clock[rows], *(job.places[dim][rows] for dim in dims)], axis=1)
+    settings = np.stack([group.clock[rows], *(job.places[dim][rows] for dim in dims)], axis=1)
     return all(map(stands_still, rows[np.unique(settings, axis=0, return_index=True)[1]]))
 
 

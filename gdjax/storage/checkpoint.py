@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from gdjax.engine.group import Fleet
-from gdjax.engine.hosts import Team
-from gdjax.engine.loaded import Voyage
-from gdjax.storage import archive, digests, format1, groups, schema, verify
+from gdjax.engine.group import RunGroup
+from gdjax.engine.hosts import Hosts
+from gdjax.engine.loaded import LoadedTiles
+from gdjax.storage import archive, columns, digests, format1, schema, verify
 from gdjax.storage.budget import is_futile
 from gdjax.storage.folder import Folder
 
@@ -44,8 +44,8 @@ class Checkpoint:
 class Store:
     """Only the first process locks and writes. Every process reads, so on a cluster the folder must be shared."""
 
-    def __init__(self, checkpoint: Checkpoint, team: Team, pruning: Any) -> None:
-        self._checkpoint, self._team, self._pruning = checkpoint, team, pruning
+    def __init__(self, checkpoint: Checkpoint, hosts: Hosts, pruning: Any) -> None:
+        self._checkpoint, self._hosts, self._pruning = checkpoint, hosts, pruning
         self._folder = Folder(archive.local_path("checkpoint", checkpoint.folder).absolute())
         self.every = SECONDS if checkpoint.every is None else checkpoint.every
         self._saved_at, self._failed = time.monotonic(), False
@@ -58,60 +58,60 @@ class Store:
     def close(self) -> None:
         self._folder.unlock()
 
-    def recall(self, fleets: Sequence[Fleet]) -> int:
+    def recall(self, groups: Sequence[RunGroup]) -> int:
         """Opens the folder, gives the fleets the plans that they had, and returns the number of rungs passed."""
-        with self._team.failing_together():
+        with self._hosts.failing_together():
             self._folder.check()
             if not self._folder.has_format_1:  # which has no lock file, and must not gain one if it is refused
                 self._lock()
-        with self._team.failing_together():
+        with self._hosts.failing_together():
             found = self._found = self._folder.read()
-            self._identify(fleets)
-        self._team.require_same(
+            self._identify(groups)
+        self._hosts.require_same(
             {"checkpoint's files, which must be on shared storage": found and found.get("write", 1)}
         )
         if found is None:
             return 0
-        for fleet, group in zip(fleets, found["groups"], strict=True):
-            fleet.spacing = group["spacing"]
-            if not self._upgraded and not fleet.site.sharded and group["solo"] == fleet.solo:
-                plan = schema.plan_from(group["plan"])
-                if plan.backend == fleet.plan.backend and None not in vars(plan).values():
-                    fleet.plan = plan
+        for group, stored in zip(groups, found["groups"], strict=True):
+            group.spacing = stored["spacing"]
+            if not self._upgraded and not group.workers.sharded and stored["solo"] == group.solo:
+                plan = schema.plan_from(stored["plan"])
+                if plan.backend == group.plan.backend and None not in vars(plan).values():
+                    group.plan = plan
         return int(found["rungs"])
 
-    def restore(self, fleets: Sequence[Fleet]) -> None:
+    def restore(self, groups: Sequence[RunGroup]) -> None:
         """Puts the runs back where they stood."""
         if self._found is None:
             return
-        with self._team.failing_together():
-            for fleet, group in zip(fleets, self._found["groups"]):
-                self._restore(fleet, group, self._found["format"])
-            for fleet in fleets if self._doubted else ():
-                if part := next(verify.differences(fleet), None):
+        with self._hosts.failing_together():
+            for group, stored in zip(groups, self._found["groups"]):
+                self._restore(group, stored, self._found["format"])
+            for group in groups if self._doubted else ():
+                if part := next(verify.differences(group), None):
                     raise self._refusal([part])
-            self._check_budgets(fleets, [group["budget"] for group in self._found["groups"]])
+            self._check_budgets(groups, [stored["budget"] for stored in self._found["groups"]])
             if self._found["format"] == 1:
                 self._lock()
                 if not self._folder.has_format_1:
                     raise self._folder.in_use()
-        self._saved_clocks = _clocks(fleets)
-        for fleet in fleets if self._upgraded else ():
-            fleet.concluded[:] = False
+        self._saved_clocks = _clocks(groups)
+        for group in groups if self._upgraded else ():
+            group.finalized[:] = False
         self._found = None
 
-    def save_if_due(self, fleets: Sequence[Fleet], rungs: int) -> None:
-        if time.monotonic() - self._saved_at >= self.every and any(fleet.unfinished.any() for fleet in fleets):
-            self.save(fleets, rungs)
+    def save_if_due(self, groups: Sequence[RunGroup], rungs: int) -> None:
+        if time.monotonic() - self._saved_at >= self.every and any(group.unfinished.any() for group in groups):
+            self.save(groups, rungs)
 
-    def save(self, fleets: Sequence[Fleet], rungs: int) -> None:
+    def save(self, groups: Sequence[RunGroup], rungs: int) -> None:
         """If the write fails, the call goes on: its work is still in memory, and a later write may succeed."""
-        if self._team.rank or self._saved_clocks == (clocks := _clocks(fleets)):
+        if self._hosts.rank or self._saved_clocks == (clocks := _clocks(groups)):
             return
         began = time.monotonic()
         contents = {"write": uuid.uuid4().hex, "versions": digests.versions(), "problem": self._identity}
         try:
-            self._folder.write(contents | {"traces": self._traces, "rungs": rungs, "groups": [*map(_group, fleets)]})
+            self._folder.write(contents | {"traces": self._traces, "rungs": rungs, "groups": [*map(_group, groups)]})
         except (OSError, MemoryError) as error:
             if not self._failed:
                 warnings.warn(
@@ -135,19 +135,19 @@ class Store:
 
     def _lock(self) -> None:
         try:
-            if self._team.rank == 0:
+            if self._hosts.rank == 0:
                 self._folder.lock()
         except OSError:
             if not self._folder.is_labelled:  # a checkpoint that cannot be written can still be read
                 raise
 
-    def _identify(self, fleets: Sequence[Fleet]) -> None:
+    def _identify(self, groups: Sequence[RunGroup]) -> None:
         """Refuses a checkpoint whose digests show it to be of another problem."""
-        jobs, found = [fleet.job for fleet in fleets], self._found
+        jobs, found = [group.job for group in groups], self._found
         budgets = {PRUNED_BUDGET: self._pruning and [job.budget for job in jobs]}
         policy = digests.digest(self._pruning and vars(self._pruning))
         expected = self._identity = digests.identity(jobs) | {"prune": policy} | budgets
-        self._traces = {fleets[0].plan.backend: digests.other_traces(jobs)}  # each kind of device has its own chunks
+        self._traces = {groups[0].plan.backend: digests.other_traces(jobs)}  # each kind of device has its own chunks
         if found is None:
             return
         if len(found["groups"]) != len(jobs):
@@ -158,36 +158,36 @@ class Store:
         forgiven = digests.TRACED if found["versions"] != digests.versions() else ()
         if refused := [name for name in different if name not in forgiven]:
             raise self._refusal(refused)
-        opaque = any("pure_callback" in fleet.blueprint.user_primitives for fleet in fleets)
+        opaque = any("pure_callback" in group.signature.user_primitives for group in groups)
         retraced = any(found.get("traces", {}).get(name, value) != value for name, value in self._traces.items())
         self._doubted = bool(different) or found["format"] == 1 or opaque or retraced
 
-    def _restore(self, fleet: Fleet, group: dict[str, Any], format: int) -> None:
+    def _restore(self, group: RunGroup, stored: dict[str, Any], format: int) -> None:
         if format == 1:  # what it lacks starts afresh
-            for slab in fleet.slabs(np.arange(fleet.job.runs)):
-                fleet.state.put(slab, Voyage(fleet, slab, -1).board(fleet.site.lanes[0]).run)
-        arrays = groups.arrays_of(fleet)
+            for tile_set in group.tile_sets(np.arange(group.job.runs)):
+                group.state.put(tile_set, LoadedTiles(group, tile_set, -1).load(group.workers.lanes[0]).run)
+        arrays = columns.arrays_of(group)
         try:
             if format == 1:
-                saved = format1.named_arrays(fleet.job, fleet.blueprint.run, fleet.records, group["arrays"])
-                groups.fill(fleet.job, *format1.in_common(arrays, saved), format1.row_dims(fleet.job))
+                saved = format1.named_arrays(group.job, group.signature.run, group.records, stored["arrays"])
+                columns.fill(group.job, *format1.in_common(arrays, saved), format1.row_dims(group.job))
             elif self._upgraded:
-                saved = groups.without_outcome(group["arrays"])
-                groups.fill(fleet.job, groups.without_outcome(arrays), saved, group["dims"])
+                saved = columns.without_outcome(stored["arrays"])
+                columns.fill(group.job, columns.without_outcome(arrays), saved, stored["dims"])
             else:
-                groups.fill(fleet.job, arrays, group["arrays"], group["dims"])
+                columns.fill(group.job, arrays, stored["arrays"], stored["dims"])
         except ValueError as error:
             raise self._refusal([f"state ({error})"]) from error
 
-    def _check_budgets(self, fleets: Sequence[Fleet], before: Sequence[int]) -> None:
-        for fleet in fleets:
-            if (reached := int(np.max(fleet.state.tree.steps))) > fleet.job.budget:
+    def _check_budgets(self, groups: Sequence[RunGroup], before: Sequence[int]) -> None:
+        for group in groups:
+            if (reached := int(np.max(group.state.tree.steps))) > group.job.budget:
                 raise ValueError(
                     f"The checkpoint in {self._folder.path} is at step {reached:,}, past this call's budget of "
-                    f"{fleet.job.budget:,}. Raise the budget, or use another folder."
+                    f"{group.job.budget:,}. Raise the budget, or use another folder."
                 )
-        raised = [(f, budget) for f, budget in zip(fleets, before) if f.job.budget > budget and f.unfinished.any()]
-        if raised and all(is_futile(fleet) for fleet, _ in raised):
+        raised = [(f, budget) for f, budget in zip(groups, before) if f.job.budget > budget and f.unfinished.any()]
+        if raised and all(is_futile(group) for group, _ in raised):
             raise ValueError(
                 f"The checkpoint in {self._folder.path} had a budget of {raised[0][1]:,} steps, and its schedule holds "
                 "the learning rate at 0 from there on, so a larger budget would change nothing. Use a longer schedule "
@@ -201,11 +201,11 @@ class Store:
         )
 
 
-def _group(fleet: Fleet) -> dict[str, Any]:
-    layout = {"plan": schema.stored_plan(fleet.plan), "solo": fleet.solo, "spacing": fleet.spacing}
-    return layout | {"budget": fleet.job.budget, "dims": list(fleet.job.places), "arrays": groups.arrays_of(fleet)}
+def _group(group: RunGroup) -> dict[str, Any]:
+    layout = {"plan": schema.stored_plan(group.plan), "solo": group.solo, "spacing": group.spacing}
+    return layout | {"budget": group.job.budget, "dims": list(group.job.places), "arrays": columns.arrays_of(group)}
 
 
-def _clocks(fleets: Sequence[Fleet]) -> list[int]:
+def _clocks(groups: Sequence[RunGroup]) -> list[int]:
     """Changes whenever there is something new to save."""
-    return [int(np.sum(a, dtype=np.int64)) for f in fleets for a in (f.clock, f.pruned, f.concluded)]
+    return [int(np.sum(a, dtype=np.int64)) for f in groups for a in (f.clock, f.pruned, f.finalized)]

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.compile.signature import drafted, has_user_code, rule_fingerprint
+from gdjax.compile.signature import has_user_code, new_signature, rule_fingerprint
 from gdjax.core.tracing import Traced
 from gdjax.data.source import Order, Source
 from gdjax.pytree import Column, PyTree, Record, is_key
@@ -63,7 +63,7 @@ def streamed_rows(source: Source, order: Order) -> Iterator[list[np.ndarray]]:
 
 
 def _parts(job: Job, data: PyTree) -> dict[str, Any]:
-    problem, form, sampler = job.problem, job.problem.form, job.problem.form.sampler
+    problem, config, sampler = job.problem, job.problem.config, job.problem.config.sampler
     losses = [loss for loss in (problem.loss, problem.reported_loss) if loss is not None]
     custom = has_user_code((problem.rule, problem.stop))
     batches = sampler and (sampler.batch_size, sampler.sampling)
@@ -72,18 +72,18 @@ def _parts(job: Job, data: PyTree) -> dict[str, Any]:
         "data": (data, problem.val_data),
         "batch_size or sampling": (batches, job.source and job.source.block_bytes),
         "loss": [next(iter(loss.traces.values())) for loss in losses],
-        "reduction, has_key or has_aux": (problem.loss.reduction, form.has_key, form.has_aux),
+        "reduction, has_key or has_aux": (problem.loss.reduction, config.has_key, config.has_aux),
         "args": [loss.args for loss in losses],
         "metrics": problem.metrics,
-        "metrics' names or signs": dict(form.signs),
+        "metrics' names or signs": dict(config.signs),
         "start": (job.origin.arrays, job.origin.state),
         "start function": job.origin.draw,
         "rule": problem.rule,
-        "rule's code": ADDRESS.sub("", repr(rule_fingerprint(drafted(job)[0]))) if custom else None,
-        "stop or keep": (problem.stop, form.keep, form.check_every),
-        "key or seeds": problem.streams and (problem.streams.key_data, problem.streams.seed),
-        "chunk_size": form.chunk,
-        "history": (sorted(form.recorded), job.record_every),
+        "rule's code": ADDRESS.sub("", repr(rule_fingerprint(new_signature(job)[0]))) if custom else None,
+        "stop or keep": (problem.stop, config.keep, config.check_every),
+        "key or seeds": problem.rngs and (problem.rngs.key_data, problem.rngs.seed),
+        "chunk_size": config.chunk,
+        "history": (sorted(config.recorded), job.record_every),
     }
 
 

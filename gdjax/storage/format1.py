@@ -22,8 +22,8 @@ from gdjax.pytree import Column, PyTree, Record, is_key
 from gdjax.run.job import Job
 from gdjax.run.packing import Packed
 from gdjax.storage import schema
+from gdjax.storage.columns import Arrays
 from gdjax.storage.digests import ADDRESS, raw_bytes, streamed_rows
-from gdjax.storage.groups import Arrays
 
 MARKS = ("clock", "status", "pruned", "concluded", "rung_cost")
 SPACING = ("stride", "density")
@@ -104,8 +104,8 @@ def in_common(arrays: Arrays, saved: Arrays) -> tuple[Arrays, Arrays]:
 
 def row_dims(job: Job) -> list[str]:
     """The dimensions along which a group's runs were ordered, slowest first."""
-    problem, sampler = job.problem, job.problem.form.sampler
-    seeds = problem.streams.seed if problem.streams and sampler and sampler.sampling != "ordered" else None
+    problem, sampler = job.problem, job.problem.config.sampler
+    seeds = problem.rngs.seed if problem.rngs and sampler and sampler.sampling != "ordered" else None
     leaves = schema.named_leaves((problem.data, problem.val_data, seeds, problem.rule, problem.stop), "")
     return list(dict.fromkeys([*(leaf.dim for _, leaf in leaves if isinstance(leaf, Column)), *job.choices]))
 
@@ -148,7 +148,7 @@ class _Box:
 
 def _state_names(job: Job, run: dict[str, Any]) -> Iterator[Any]:
     """A name for each leaf of the old `Run`, in the order of its 17 fields, or None for one that is dropped."""
-    problem, form, traits = job.problem, job.problem.form, job.problem.rule.traits
+    problem, config, traits = job.problem, job.problem.config, job.problem.rule.traits
     tags = [schema.tag_of(criterion) or "" for criterion in problem.stop]
     needs = {name for tag, c in zip(tags, problem.stop) for name in (CRITERIA[tag][0] if tag in CRITERIA else c.needs)}
     for field in ("x", "riders", "memory", "grad"):
@@ -157,7 +157,7 @@ def _state_names(job: Job, run: dict[str, Any]) -> Iterator[Any]:
         yield "run.value"
     yield from _names(run["point"], "run.point")
     yield "run.loss"
-    if not form.noisy:
+    if not config.noisy:
         yield "run.sizes['grad_norm']"
         if "steepness" in needs:
             yield None
@@ -166,7 +166,7 @@ def _state_names(job: Job, run: dict[str, Any]) -> Iterator[Any]:
     if "step_size" in needs:
         yield "run.step_size"
     yield from ("run.first_loss", "run.steps", "run.status")
-    if problem.stop and not form.noisy and not traits.searches:
+    if problem.stop and not config.noisy and not traits.searches:
         yield "run.idle"
     for index, tag in enumerate(tags):
         if tag in ("Stationary", "StepSize"):
@@ -175,14 +175,14 @@ def _state_names(job: Job, run: dict[str, Any]) -> Iterator[Any]:
             yield from (f"run.watch[{index}][{i}]" for i in range(CRITERIA[tag][1]))
         else:
             yield from _names(run["watch"][index], f"run.watch[{index}]")
-    if form.keep:
+    if config.keep:
         yield from (*_names(run["x"], "run.best.x"), "run.best.cost", "run.best.step")
-    if form.noisy and "loss" in form.recorded:
+    if config.noisy and "loss" in config.recorded:
         yield from ("run.tally[0]", "run.tally[1]")
 
 
 def _parts(job: Job, data: PyTree) -> dict[str, Any]:
-    problem, form, sampler = job.problem, job.problem.form, job.problem.form.sampler
+    problem, config, sampler = job.problem, job.problem.config, job.problem.config.sampler
     batches = (
         sampler and f"Sampler(rows={sampler.rows}, batch_size={sampler.batch_size}, sampling={sampler.sampling!r})"
     )
@@ -193,9 +193,9 @@ def _parts(job: Job, data: PyTree) -> dict[str, Any]:
         "args": [loss.args for loss in (problem.loss, problem.reported_loss) if loss is not None],
         "start": (job.origin.arrays, job.origin.state),
         "rule": problem.rule,
-        "stop or keep": (problem.stop, form.keep, form.check_every),
-        "key or seeds": problem.streams and (problem.streams.key_data, problem.streams.seed),
-        "history": (form.recorded, job.record_every),
+        "stop or keep": (problem.stop, config.keep, config.check_every),
+        "key or seeds": problem.rngs and (problem.rngs.key_data, problem.rngs.seed),
+        "history": (config.recorded, job.record_every),
     }
 
 

@@ -85,7 +85,11 @@ RECORDS: dict[str, tuple[type, str]] = {
     "Best": (step.Best, "x cost step"),
     "Outcome": (outcome.Outcome, "x status values kept_step"),
     "Result": (result.Result, "params loss grad_norm steps status aux val_loss metrics state history remarks"),
-    "Run": (step.Run, "x riders memory grad value point loss sizes first_loss steps status watch best tally"),
+    "Run": (
+        step.RunState,
+        "x riders=buffers memory grad value point loss sizes first_loss steps status watch=stop_state best "
+        "tally=loss_sum",
+    ),
     "Spacing": (history.Spacing, "stride density"),
 }
 PLAN_VERSION = 1  # raise it if a field of `Plan` changes its meaning

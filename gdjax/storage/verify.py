@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from gdjax.compile.signature import has_user_code
-from gdjax.engine.group import Fleet
+from gdjax.engine.group import RunGroup
 from gdjax.engine.scheduler import advance_alone
 from gdjax.pytree import Column, PyTree
 from gdjax.rules.base import Rule, Tick
@@ -53,23 +53,23 @@ class Still(Rule):
         return self.rule.slope(x, g)
 
 
-def differences(fleet: Fleet) -> Iterator[str]:
+def differences(group: RunGroup) -> Iterator[str]:
     """The parts of the problem that do not give the numbers which `fleet` holds."""
-    rows = np.flatnonzero(fleet.clock >= 0)
+    rows = np.flatnonzero(group.clock >= 0)
     if len(rows):
-        run = jax.tree.map(lambda leaf: leaf[rows], fleet.state.treedef.unflatten(fleet.state.columns()))
+        run = jax.tree.map(lambda leaf: leaf[rows], group.state.treedef.unflatten(group.state.columns()))
         with np.errstate(all="ignore"):
-            if not ParkedPoints(fleet, rows, run).agree():
+            if not ParkedPoints(group, rows, run).agree():
                 yield "loss, penalty or constraint"
-            yield from _differences_at_start(fleet, rows, run)
+            yield from _differences_at_start(group, rows, run)
 
 
 class ParkedPoints:
     """Evaluates the loss and its gradient again where the runs stand, each on the batch and key of its last step."""
 
-    def __init__(self, fleet: Fleet, rows: np.ndarray, run: Any) -> None:
-        self.fleet, self.rows, self.run = fleet, rows, run
-        self.noisy = fleet.job.problem.form.noisy
+    def __init__(self, group: RunGroup, rows: np.ndarray, run: Any) -> None:
+        self.group, self.rows, self.run = group, rows, run
+        self.noisy = group.job.problem.config.noisy
         self.eps = max(float(np.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(run.x))
         self.tolerance = self.eps**0.6
         self._plan: Any = None
@@ -106,7 +106,7 @@ class ParkedPoints:
 
     def _at(self, vectors: np.ndarray) -> Evaluation:
         found = Evaluation(np.empty(len(vectors)), np.empty_like(vectors), np.full(len(vectors), np.nan))
-        start = unpacked(_like(self.run.x, vectors)), self.run.riders
+        start = unpacked(_like(self.run.x, vectors)), self.run.buffers
         steps = self.run.steps if self.noisy else np.zeros_like(self.run.steps)
         for step in np.unique(steps):
             chosen = np.flatnonzero(steps == step)
@@ -117,48 +117,48 @@ class ParkedPoints:
 
     def _evaluated(self, start: PyTree, chosen: np.ndarray, step: Any) -> Any:
         """Step 0 of new runs from these points, which count on from `step`."""
-        job = _for_rows(self.fleet.job, self.rows[chosen])
-        arrays = jax.tree.map(lambda a: a[0] if self.fleet.solo else Column(a, "run", chosen, a[0]), start)
-        form = dataclasses.replace(job.problem.form, needs=frozenset(), check_every=1, keep=None, recorded=())
+        job = _for_rows(self.group.job, self.rows[chosen])
+        arrays = jax.tree.map(lambda a: a[0] if self.group.solo else Column(a, "run", chosen, a[0]), start)
+        config = dataclasses.replace(job.problem.config, needs=frozenset(), check_every=1, keep=None, recorded=())
         problem = job.problem.replace(
-            rule=Still(job.problem.rule), stop=(), offset=job.problem.offset + step, form=form
+            rule=Still(job.problem.rule), stop=(), offset=job.problem.offset + step, config=config
         )
         job = dataclasses.replace(job, problem=problem, origin=Origin(arrays, None, None), budget=0, record_every=0)
-        probe = Fleet(job, self.fleet.site, None, self.fleet.solo)
+        probe = RunGroup(job, self.group.workers, None, self.group.solo)
         probe.plan = self._plan = self._plan or probe.plan  # one program serves every step
         advance_alone(probe)
         return probe.state.treedef.unflatten(probe.state.columns())
 
 
-def _differences_at_start(fleet: Fleet, rows: np.ndarray, run: Any) -> Iterator[str]:
+def _differences_at_start(group: RunGroup, rows: np.ndarray, run: Any) -> Iterator[str]:
     """Makes the first steps of some runs again, to try the functions that the parked points say nothing of."""
-    problem = fleet.job.problem
+    problem = group.job.problem
     compared = dict.fromkeys(problem.metrics, "metrics")
     if problem.reported_loss is not None:
         compared["val_loss"] = "loss"
     if has_user_code(problem.rule):
         compared["loss"] = "rule's code"
-    compared = {name: part for name, part in compared.items() if name in fleet.records}
-    marks = fleet.marks[fleet.marks <= run.steps.max()]
+    compared = {name: part for name, part in compared.items() if name in group.records}
+    marks = group.marks[group.marks <= run.steps.max()]
     slots = max(2, np.sum(marks <= REPLAYED_STEPS)) if compared and not problem.rule.traits.searches else 1
     marks = marks[:slots]
 
     chosen = np.flatnonzero(run.steps >= marks[-1])
     chosen = chosen[:: -(-len(chosen) // REPLAYED_RUNS)]
-    job = dataclasses.replace(_for_rows(fleet.job, rows[chosen]), budget=int(marks[-1]))
-    again = Fleet(job, fleet.site, None, fleet.solo)
-    again.spacing = fleet.spacing
+    job = dataclasses.replace(_for_rows(group.job, rows[chosen]), budget=int(marks[-1]))
+    again = RunGroup(job, group.workers, None, group.solo)
+    again.spacing = group.spacing
     advance_alone(again)
 
-    tolerance = float(np.finfo(problem.form.dtype).eps) ** 0.5
+    tolerance = float(np.finfo(problem.config.dtype).eps) ** 0.5
     first, scale = run.first_loss[chosen], np.fmin(abs(run.loss[chosen]), np.median(abs(run.first_loss)))
     found = np.ravel(again.state.tree.first_loss)
     unset = (found == 0) | (first == 0)  # a run that starts at 0 may take a later loss as its first
     if not (_close(found, first, tolerance * (abs(first) + scale)) | unset).all():
-        yield "start function" if fleet.job.origin.draw else "loss"
+        yield "start function" if group.job.origin.draw else "loss"
     reached = np.ravel(again.state.tree.steps) >= marks[-1]  # a new stopping test may end a run sooner
     for name, part in compared.items():
-        stored = fleet.records[name][rows[chosen], : len(marks)]
+        stored = group.records[name][rows[chosen], : len(marks)]
         allowed = tolerance * np.fmax.reduce(abs(stored), axis=1, keepdims=True)
         agrees = _close(again.records[name][:, : len(marks)], stored, allowed).all(1) | ~reached
         if agrees.mean() <= 0.5:  # an unstable run may amplify rounding

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 import gdjax as gd
 from gdjax import Axis, Status
-from gdjax.search.halving import Contest
+from gdjax.search.halving import HalvingState
 from gdjax.search.surrogate import quantiles, steepest_course
 from gdjax.storage.checkpoint import Store
 from tests.common import assert_same_bits, himmelblau, key, quadratic, regression, squares
@@ -54,7 +54,7 @@ def failing_at(edges, prune=None):
 @pytest.mark.parametrize("edge", [8, 100])
 def test_rare_survivors_are_found_in_a_few_rounds(edge, monkeypatch):
     rounds = []
-    monkeypatch.setattr(Contest, "_only", lambda *given, only=Contest._only: (rounds.append(1), only(*given)))
+    monkeypatch.setattr(HalvingState, "_only", lambda *given, only=HalvingState._only: (rounds.append(1), only(*given)))
     runs = failing_at(np.where(np.isin(np.arange(3000), [2100, 2900]), 1e3, edge), gd.SuccessiveHalving("loss"))
     assert runs.counts[Status.MAX_STEPS] == 2 and len(rounds) < 20
 
@@ -195,8 +195,8 @@ def test_folds_that_were_pruned_apart_are_explained():
 def test_a_resumed_sweep_makes_the_same_choices(saves, tmp_path, monkeypatch):
     count = itertools.count(1)
 
-    def save_and_crash(store, fleets, rungs, save=Store.save):
-        save(store, fleets, rungs)
+    def save_and_crash(store, groups, rungs, save=Store.save):
+        save(store, groups, rungs)
         if next(count) == saves:
             raise SystemExit
 

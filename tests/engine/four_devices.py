@@ -7,15 +7,15 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import gdjax as gd
-from gdjax.engine.loaded import Voyage
+from gdjax.engine.loaded import LoadedTiles
 from tests.common import key, quadratic, regression, squares
 
 RULE = gd.GradientDescent(0.05)  # Adam would hide a gradient of the wrong scale
 
 
 def test_a_sweep_uses_every_device_and_agrees_with_one(monkeypatch):
-    used, park = set(), Voyage.park
-    monkeypatch.setattr(Voyage, "park", lambda voyage: (used.add(voyage.device), park(voyage)))
+    used, park = set(), LoadedTiles.park
+    monkeypatch.setattr(LoadedTiles, "park", lambda loaded: (used.add(loaded.device), park(loaded)))
 
     def sweep(**options):
         rule = gd.GradientDescent(gd.Axis("lr", np.linspace(1e-4, 1e-3, 7)))

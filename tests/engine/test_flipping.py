@@ -8,7 +8,7 @@ import pytest
 
 import gdjax as gd
 from gdjax.compile.cpu.flipping import flip, flipping, is_flipped, unflip
-from gdjax.compile.signature import Blueprint
+from gdjax.compile.signature import Signature
 from gdjax.core.tracing import equations
 from tests.common import assert_same_bits, key
 
@@ -57,7 +57,7 @@ def test_a_sweep_gives_what_it_would_unflipped(rule, width, monkeypatch):
     found = train(rule, width)
     assert "transposed" in found.plan
     assert_same_bits(found.rerun(1).params, found[1].params)
-    monkeypatch.setattr(Blueprint, "flips", property(lambda _: False))
+    monkeypatch.setattr(Signature, "flips", property(lambda _: False))
     wanted = train(rule, width)
     assert "transposed" not in wanted.plan
     for a, b in zip(*(jax.tree.leaves((r.params, r[1].state, r.val_loss, r[1].history)) for r in (found, wanted))):

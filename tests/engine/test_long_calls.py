@@ -13,7 +13,7 @@ import pytest
 import gdjax as gd
 from gdjax.compile.hardware import cpu_cores
 from gdjax.engine import pacing
-from gdjax.engine.loaded import Voyage
+from gdjax.engine.loaded import LoadedTiles
 from tests.common import assert_same_bits, key, quadratic, regression, squares
 
 ENDLESS = {"steps": 10**9, "stop": gd.GradNorm(1e-6)}
@@ -67,7 +67,7 @@ def test_no_time_at_all_reports_the_start():
 @pytest.mark.parametrize("solve", [alone, swept])
 def test_ctrl_c_reraises_with_the_work_so_far(solve, monkeypatch):
     stepping = threading.Event()
-    monkeypatch.setattr(Voyage, "park", lambda voyage, park=Voyage.park: (park(voyage), stepping.set()))
+    monkeypatch.setattr(LoadedTiles, "park", lambda loaded, park=LoadedTiles.park: (park(loaded), stepping.set()))
     threading.Thread(target=lambda: (stepping.wait(), time.sleep(0.3), _thread.interrupt_main())).start()
     with pytest.raises(KeyboardInterrupt) as caught:
         solve()

@@ -10,8 +10,8 @@ from gdjax.compile.cost import Cost
 from gdjax.compile.hardware import Hardware
 from gdjax.compile.plan import Work, make_plan
 from gdjax.engine import pacing, workers
-from gdjax.engine.loaded import Voyage
-from gdjax.engine.parking import slabs_of
+from gdjax.engine.loaded import LoadedTiles
+from gdjax.engine.parking import tile_sets_of
 from tests.common import assert_same_bits, draw_network, himmelblau, key, network, regression, squares
 
 TINY = Cost(elementwise=3, largest=2, scratch=100)
@@ -27,16 +27,16 @@ def work(runs, cost, state_bytes, cohort=None):
 @pytest.mark.parametrize("job", [work(100_000, TINY, 60), work(64, NETWORK, 2 * 10**6, cohort=16)])
 def test_every_core_gets_a_slab(job, cores):
     plan = make_plan(job, Hardware("cpu", cores, 0), None)
-    slabs = slabs_of(np.arange(job.runs), job.cohort, plan, cores)
-    assert len(slabs) >= cores and plan.tiles * plan.width * job.state_bytes <= 2**25
-    assert set(np.concatenate([slab.rows for slab in slabs])) == set(range(job.runs))
+    tile_sets = tile_sets_of(np.arange(job.runs), job.cohort, plan, cores)
+    assert len(tile_sets) >= cores and plan.tiles * plan.width * job.state_bytes <= 2**25
+    assert set(np.concatenate([tile_set.rows for tile_set in tile_sets])) == set(range(job.runs))
 
 
 def test_a_shared_tile_holds_one_cohort():
     job = work(60, NETWORK, 10**5, cohort=20)
     plan = make_plan(job, Hardware("cpu", 2, 0), None)
     live = np.flatnonzero(np.random.default_rng(0).random(60) < 0.7)
-    tiles = np.concatenate([slab.tiles for slab in slabs_of(live, 20, plan, 2)])
+    tiles = np.concatenate([tile_set.tiles for tile_set in tile_sets_of(live, 20, plan, 2)])
     assert plan.shares and plan.width > 1 and not np.ptp(tiles // 20, axis=1).any() and set(tiles.ravel()) == set(live)
 
 
@@ -82,7 +82,9 @@ def test_an_odd_number_of_tiles_take_turns(monkeypatch):
     options = {"data": regression(), "batch_size": 10, "steps": 99, "key": key(), "record_every": 7, "width": 1}
     wanted, parked = gd.sweep(network, draw_network, rule, **options), []
     monkeypatch.setattr(pacing, "_parking_seconds", lambda *_: 0)
-    monkeypatch.setattr(Voyage, "park", lambda voyage, park=Voyage.park: (park(voyage), parked.append(voyage.clock)))
+    monkeypatch.setattr(
+        LoadedTiles, "park", lambda loaded, park=LoadedTiles.park: (park(loaded), parked.append(loaded.clock))
+    )
     found = gd.sweep(network, draw_network, rule, **options)
     assert sorted(parked) == [49] * 3 + [99] * 3
     assert_same_bits((found.params, found.loss, found.history), (wanted.params, wanted.loss, wanted.history))

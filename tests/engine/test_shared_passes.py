@@ -19,13 +19,13 @@ SIZE = {"size": lambda w, batch: abs(batch[0] @ w).mean()}
 @pytest.fixture
 def sharing(monkeypatch):
     """Turns sharing on, and returns the first row of each part as it is made."""
-    rows, task = [], accumulator.Tally.task
+    rows, task = [], accumulator.PassAccumulator.task
 
     def start():
         monkeypatch.setattr(plan, "PART_NANOSECONDS", 1)
         monkeypatch.setattr(workers, "hardware_of", lambda devices: Hardware("cpu", 3, 0))
         monkeypatch.setattr(
-            accumulator.Tally, "task", lambda self, row, *rest: rows.append(row) or task(self, row, *rest)
+            accumulator.PassAccumulator, "task", lambda self, row, *rest: rows.append(row) or task(self, row, *rest)
         )
         return rows
 

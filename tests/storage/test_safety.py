@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import gdjax as gd
-from gdjax.engine.loaded import Voyage
+from gdjax.engine.loaded import LoadedTiles
 from tests.common import assert_same_bits, key, python, quadratic
 from tests.engine.test_checkpoint import contents
 
@@ -28,14 +28,14 @@ def sweep(steps, checkpoint=None):
 
 def after_parking(monkeypatch, action):
     """Calls `action` once, while the runs are under way."""
-    pending, park = [action], Voyage.park
+    pending, park = [action], LoadedTiles.park
 
-    def parked(voyage):
-        park(voyage)
+    def parked(loaded):
+        park(loaded)
         if pending:
             pending.pop()()
 
-    monkeypatch.setattr(Voyage, "park", parked)
+    monkeypatch.setattr(LoadedTiles, "park", parked)
 
 
 def test_a_flipped_bit_anywhere_gives_the_same_table_or_an_error(tmp_path):

@@ -13,13 +13,13 @@ import pytest
 import gdjax as gd
 from gdjax.pytree import Record
 from gdjax.rules.prox.term import Term
-from gdjax.storage import digests, groups, schema
+from gdjax.storage import columns, digests, schema
 from gdjax.storage.checkpoint import Store
 from tests.common import ROOT, key, quadratic, regression, squares
 from tests.engine.test_checkpoint import stored_call
 
 RENAMED = {"Moments": "Averages", "square": "second", "Best": "Kept", "first_loss": "initial", "burst": "stretch"}
-SWAPPED = {"Run": ("grad", "point"), "_AdamFamily": ("b1", "b2"), "Result": ("loss", "grad_norm")}
+SWAPPED = {"RunState": ("grad", "point"), "_AdamFamily": ("b1", "b2"), "Result": ("loss", "grad_norm")}
 LATER = """
 import numpy as np, gdjax as gd
 from tests.storage.test_schema import by_setting, call, stored_call
@@ -147,12 +147,12 @@ def test_a_plan_from_another_release_is_no_obstacle(change, tmp_path, monkeypatc
     ],
 )
 def test_arrays_must_fit_exactly(change, message, tmp_path, monkeypatch):
-    def arrays_of(fleet, original=groups.arrays_of):
-        change(arrays := original(fleet))
+    def arrays_of(group, original=columns.arrays_of):
+        change(arrays := original(group))
         return arrays
 
     with monkeypatch.context() as patch:
-        patch.setattr(groups, "arrays_of", arrays_of)
+        patch.setattr(columns, "arrays_of", arrays_of)
         call(steps=5, checkpoint=tmp_path)
     with pytest.raises(ValueError, match=message):
         call(steps=9, checkpoint=tmp_path)
@@ -161,8 +161,8 @@ def test_arrays_must_fit_exactly(change, message, tmp_path, monkeypatch):
 def test_a_checkpoint_holds_all_that_processes_exchange(tmp_path, monkeypatch):
     sizes = []
 
-    def save(store, fleets, rungs):
-        sizes.extend(sum(a.nbytes for a in each.values()) for each in (groups.arrays_of(*fleets), fleets[0].arrays()))
+    def save(store, groups, rungs):
+        sizes.extend(sum(a.nbytes for a in each.values()) for each in (columns.arrays_of(*groups), groups[0].arrays()))
 
     monkeypatch.setattr(Store, "save", save)
     options = {"data": regression(), "batch_size": 10, "key": key(), "keep": "best", "checkpoint": tmp_path}

@@ -45,7 +45,7 @@ class Verdict(NamedTuple):
     blur: PyTree  # by how much each trainable parameter may be off the minimum
 
 
-def examine(job: Job, rows: np.ndarray, x: PyTree, riders: list[Any]) -> Verdict:
+def examine(job: Job, rows: np.ndarray, x: PyTree, buffers: list[Any]) -> Verdict:
     """Judges the points `x`, each under the loss, data and constraints of its row of `job`."""
     if job.source is not None:
         raise ValueError("minima needs the loss's curvature over all the data at once, but this data is streamed.")
@@ -60,7 +60,7 @@ def examine(job: Job, rows: np.ndarray, x: PyTree, riders: list[Any]) -> Verdict
     def batch(first: int) -> Verdict:
         at = np.minimum(np.arange(first, first + size), len(rows) - 1)
         own = at_rows(job, columns, rows[at])
-        return jax.device_get(judge(shared, own, *jax.tree.map(lambda a: a[at], (x, riders))))
+        return jax.device_get(judge(shared, own, *jax.tree.map(lambda a: a[at], (x, buffers))))
 
     with jax.default_matmul_precision("highest"):
         batches = list(map(batch, range(0, len(rows), size)))
@@ -76,24 +76,24 @@ def _batch_size(problem: Problem, columns: list[Column], x: PyTree, points: int)
     return next(size for size in BATCH_SIZES if size == 1 or (size * each <= BATCH_BYTES and size <= 32 * points))
 
 
-def _judge_all(treedef: Any, shared: list[Any], own: list[Array], x: PyTree, riders: list[Array]) -> Verdict:
-    def one(own: list[Array], x: PyTree, riders: list[Array]) -> Verdict:
+def _judge_all(treedef: Any, shared: list[Any], own: list[Array], x: PyTree, buffers: list[Array]) -> Verdict:
+    def one(own: list[Array], x: PyTree, buffers: list[Array]) -> Verdict:
         mine = iter(own)
-        return _judge(treedef.unflatten(next(mine) if leaf is None else leaf for leaf in shared), x, riders)
+        return _judge(treedef.unflatten(next(mine) if leaf is None else leaf for leaf in shared), x, buffers)
 
-    return jax.vmap(one)(own, x, riders)
+    return jax.vmap(one)(own, x, buffers)
 
 
-def _judge(problem: Problem, x: PyTree, riders: list[Array]) -> Verdict:
+def _judge(problem: Problem, x: PyTree, buffers: list[Array]) -> Verdict:
     """Works on the parameters divided by their units, so that the verdict is the same in any that the user chose."""
-    rule, moving, eps = problem.rule, problem.rule.moving(x), problem.form.skeleton.eps
+    rule, moving, eps = problem.rule, problem.rule.moving(x), problem.config.partition.eps
     loss, start = tested_loss(problem), flatten(moving)
 
     def whole(vector: Array) -> PyTree:
         return filled(unflatten(vector, moving), x)
 
     def evaluate(x: PyTree) -> tuple[Any, PyTree]:
-        return loss.value_and_grad(x, problem.inputs(riders), problem.data, problem.form.pass_chunk)
+        return loss.value_and_grad(x, problem.inputs(buffers), problem.data, problem.config.pass_chunk)
 
     def gradient(vector: Array) -> Array:
         return flatten(rule.moving(evaluate(whole(vector))[1]))

@@ -73,7 +73,7 @@ def _screened(
     table: Table, job: Job, runs: np.ndarray, rows: np.ndarray, params: PyTree, tol: float | None, invariant: Invariant
 ) -> tuple[Candidates, np.ndarray, dict[str, int]]:
     """For runs of one job, lowest first: the candidates, the one that each run follows or -1, and who was dropped."""
-    skeleton, eps = job.problem.form.skeleton, job.problem.form.skeleton.eps
+    partition, eps = job.problem.config.partition, job.problem.config.partition.eps
     default = 1e-6 if eps < 1e-12 else max(1e-3, 2 * eps)
     tol, points, losses = tol or default, _described(params, invariant), table.loss[runs]
     negligible = default**2 * typical_fall(table, losses[0])
@@ -82,8 +82,8 @@ def _screened(
     radii = np.c_[near, ROUNDING * eps * abs(losses) + negligible]
     heads, group = np.unique(leaders(np.c_[points, losses], radii, rounds=4), return_inverse=True)
     chosen = rows_at(params, heads)
-    riders = skeleton.riders(chosen)
-    verdict = examine(job, rows[heads], skeleton.trainable(chosen), riders)
+    buffers = partition.buffers(chosen)
+    verdict = examine(job, rows[heads], partition.trainable(chosen), buffers)
 
     loss = table.loss[runs[heads]].astype(float)
     rounding = ROUNDING * eps * abs(loss)
@@ -99,10 +99,10 @@ def _screened(
 
     points = points[heads]
     if invariant is None:
-        blank: list[Any] = [np.zeros_like(r) if jax.numpy.issubdtype(r.dtype, np.inexact) else r for r in riders]
-        remaining = _described(skeleton.join(verdict.blur, blank), None)
+        blank: list[Any] = [np.zeros_like(r) if jax.numpy.issubdtype(r.dtype, np.inexact) else r for r in buffers]
+        remaining = _described(partition.join(verdict.blur, blank), None)
     else:
-        remaining = REACH * abs(_described(skeleton.join(verdict.polished, riders), invariant) - points)
+        remaining = REACH * abs(_described(partition.join(verdict.polished, buffers), invariant) - points)
         remaining += ROUNDING * eps * abs(points).max(axis=0)
     radius = tol / 2 * abs(points) + np.nan_to_num(remaining, posinf=0)
     doubt = rounding / 2 + verdict.gain + verdict.resolution

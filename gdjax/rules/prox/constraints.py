@@ -13,7 +13,7 @@ from jax import Array
 
 from gdjax.pytree import REQUIRED, Column, Deferred, PyTree, Scalar, number, one_run, real_dtype, static
 from gdjax.rules.prox.blocks import axis_field, blockwise, kept, length, row_total, share, times
-from gdjax.rules.prox.term import Constraint, Form, is_scalar, numbers
+from gdjax.rules.prox.term import Constraint, ProxProperties, is_scalar, numbers
 from gdjax.rules.selection import closest
 
 
@@ -49,8 +49,8 @@ class Box(Constraint):
                 raise ValueError(f"Box's lo must not exceed hi, but lo is {pair[0]} where hi is {pair[1]}.")
 
     @property
-    def form(self) -> Form:
-        return Form(leafwise=True, weighted=True, piecewise=True, box=True)
+    def form(self) -> ProxProperties:
+        return ProxProperties(leafwise=True, weighted=True, piecewise=True, box=True)
 
     def bounds(self, x: PyTree) -> tuple[PyTree, PyTree]:
         self.require_real(x)
@@ -85,8 +85,8 @@ class Ball(Constraint):
     axis: int | None = axis_field()
 
     @property
-    def form(self) -> Form:
-        return Form(leafwise=self.axis is not None, weighted=True, shrinks=True)
+    def form(self) -> ProxProperties:
+        return ProxProperties(leafwise=self.axis is not None, weighted=True, shrinks=True)
 
     def prox(self, x: PyTree, step: PyTree) -> PyTree:
         def radial(x: Array) -> Array:
@@ -127,8 +127,8 @@ class Simplex(Constraint):
     axis: int | None = axis_field()
 
     @property
-    def form(self) -> Form:
-        return Form(leafwise=self.axis is not None, weighted=True)
+    def form(self) -> ProxProperties:
+        return ProxProperties(leafwise=self.axis is not None, weighted=True)
 
     def prox(self, x: PyTree, step: PyTree) -> PyTree:
         def cut(x: Array, s: Array) -> Array:

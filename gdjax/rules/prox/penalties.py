@@ -16,7 +16,7 @@ from jax import Array
 from gdjax.pytree import REQUIRED, PyTree, Scalar, nonnegative, number, real_dtype, static, tree_scale, tree_sum
 from gdjax.rules.prox.blocks import Total, axis_field, kept, length, share, times
 from gdjax.rules.prox.constraints import function, shaped_like
-from gdjax.rules.prox.term import Form, Term, is_scalar, numbers
+from gdjax.rules.prox.term import ProxProperties, Term, is_scalar, numbers
 from gdjax.rules.selection import is_deferred
 
 
@@ -42,8 +42,8 @@ class _Net(Term):
         raise NotImplementedError
 
     @property
-    def form(self) -> Form:
-        return Form(leafwise=True, weighted=True, piecewise=True, shrinks=True)
+    def form(self) -> ProxProperties:
+        return ProxProperties(leafwise=True, weighted=True, piecewise=True, shrinks=True)
 
     def value(self, x: PyTree) -> Array:
         return tree_sum(jax.tree.map(lambda x, a, b: _modulus(x) * (a + b * _modulus(x) / 2), x, *self.split(x)))
@@ -75,7 +75,7 @@ class L1(_Net):
     weight: PyTree = _weights()
 
     @property
-    def form(self) -> Form:
+    def form(self) -> ProxProperties:
         return super().form._replace(thresholds=True)
 
     def split(self, x: PyTree) -> tuple[PyTree, PyTree]:
@@ -89,7 +89,7 @@ class L2(_Net):
     weight: PyTree = _weights()
 
     @property
-    def form(self) -> Form:
+    def form(self) -> ProxProperties:
         return super().form._replace(smooth=True)
 
     def split(self, x: PyTree) -> tuple[PyTree, PyTree]:
@@ -136,8 +136,8 @@ class GroupLasso(Term):
             raise ValueError(f"GroupLasso takes axis or groups, but got both: axis={self.axis}. Drop one.")
 
     @property
-    def form(self) -> Form:
-        return Form(leafwise=True, weighted=True, shrinks=True)
+    def form(self) -> ProxProperties:
+        return ProxProperties(leafwise=True, weighted=True, shrinks=True)
 
     def value(self, x: PyTree) -> Array:
         def value(x: Array, weight: Array) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from gdjax.pytree import PyTree, Record, real_dtype, static, tree_scale
-from gdjax.rules.prox.term import Form, Term, is_scalar
+from gdjax.rules.prox.term import ProxProperties, Term, is_scalar
 from gdjax.rules.selection import Pinned, chosen, filled, select
 
 
@@ -56,8 +56,8 @@ class Stack(Term):
         return " with ".join(layer.term.name for layer in self.layers)
 
     @property
-    def form(self) -> Form:
-        return Form(*map(all, zip(*(layer.term.form for layer in self.layers))))
+    def form(self) -> ProxProperties:
+        return ProxProperties(*map(all, zip(*(layer.term.form for layer in self.layers))))
 
     def value(self, x: PyTree) -> Array:
         dtype = real_dtype(x)
@@ -99,7 +99,7 @@ class Stack(Term):
     def _rivals(self) -> list[tuple[Layer, Layer]]:
         """The pairs that must not share a leaf."""
 
-        def exact(a: Form, b: Form) -> bool:
+        def exact(a: ProxProperties, b: ProxProperties) -> bool:
             return (a.piecewise and b.box) or (a.thresholds and b.shrinks)
 
         return [(a, b) for a, b in itertools.combinations(self.layers, 2) if not exact(a.term.form, b.term.form)]

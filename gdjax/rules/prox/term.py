@@ -14,7 +14,7 @@ from gdjax.pytree import PyTree, Record, as_number, field, real_dtype, tree_add_
 from gdjax.rules.selection import map_known, spread
 
 
-class Form(NamedTuple):
+class ProxProperties(NamedTuple):
     """What is known of a term without the parameters. It decides which rules and other terms it can join."""
 
     leafwise: bool = False  # it is a sum over leaves
@@ -34,8 +34,8 @@ class Term(Record):
         return type(self).__name__
 
     @property
-    def form(self) -> Form:
-        return Form()
+    def form(self) -> ProxProperties:
+        return ProxProperties()
 
     def value(self, x: PyTree) -> Array:
         """The penalty at `x`; 0 for a constraint."""

@@ -18,7 +18,7 @@ from gdjax.run.second_order import directional_derivative
 
 class Request(NamedTuple):
     problem: Problem
-    riders: list[Array]
+    buffers: list[Array]
     candidate: Candidate
     point: Array
     tangent: Array
@@ -61,7 +61,7 @@ class Request(NamedTuple):
 
     def _arguments(self, point: Array) -> tuple[PyTree, Inputs, PyTree, int | None]:
         problem = self.problem
-        return self.candidate.space.point(point), problem.inputs(self.riders), problem.data, problem.form.pass_chunk
+        return self.candidate.space.point(point), problem.inputs(self.buffers), problem.data, problem.config.pass_chunk
 
     def _flat(self, value: Array, grad: PyTree) -> tuple[Array, Array]:
         return value.astype(self.point.dtype), self.candidate.space.flat(grad)

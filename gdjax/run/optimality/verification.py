@@ -21,7 +21,7 @@ from gdjax.run.optimality.space import Space
 from gdjax.run.optimality.trigger import postponed
 from gdjax.run.problem import Problem
 from gdjax.run.status import PAUSED, RUNNING, Status
-from gdjax.run.step import Run, is_stuck, solution
+from gdjax.run.step import RunState, is_stuck, solution
 
 ULPS = 32  # by which the gradient's rounding may leave a run short of the minimum
 LOSS_DIGITS = 0.625  # the share of its digits that the loss must have in any other case; float64 needs only seven
@@ -37,21 +37,21 @@ class Verification(NamedTuple):
     probes: Probes
 
 
-def unverified(problem: Problem, run: Run) -> Verification:
+def unverified(problem: Problem, run: RunState) -> Verification:
     like = candidate_of(problem, run).point
     return Verification(Expansion.empty(like), Probes.empty(like))
 
 
 def verify(
-    problem: Problem, run: Run, state: Verification, evaluations: Any, lift: Callable = lambda function: function
-) -> tuple[Run, Verification]:
+    problem: Problem, run: RunState, state: Verification, evaluations: Any, lift: Callable = lambda function: function
+) -> tuple[RunState, Verification]:
     """Goes on for at most so many evaluations. `lift` is that of `Loop`."""
 
     def phase(name: str, advance: Callable[..., Any], state: Verification, count: Array, *known: Any) -> tuple:
-        def wanted(run: Run, state: Verification) -> Array:
+        def wanted(run: RunState, state: Verification) -> Array:
             return (run.status < RUNNING) & ~getattr(state, name).done & (name == "expansion" or state.expansion.done)
 
-        def one(problem: Problem, run: Run, state: Verification, own: Any, *known: Any) -> tuple[Any, Array]:
+        def one(problem: Problem, run: RunState, state: Verification, own: Any, *known: Any) -> tuple[Any, Array]:
             state = state._replace(**{name: own})
             own = tree_where(wanted(run, state), advance(problem, run, state, *known), own)
             return own, wanted(run, state._replace(**{name: own}))
@@ -74,33 +74,33 @@ def verify(
     return lift(_decided)(problem, run, state, prediction), state
 
 
-def candidate_of(problem: Problem, run: Run) -> Candidate:
+def candidate_of(problem: Problem, run: RunState) -> Candidate:
     assert run.trigger is not None
     x = solution(problem, run)
-    space = Space(problem.rule, x, problem.form.skeleton.eps)
+    space = Space(problem.rule, x, problem.config.partition.eps)
     first = run.trigger.first_sizes
     sizes = jax.tree.map(lambda size, leaf: lax.complex(size, size) if jnp.iscomplexobj(leaf) else size, first, x)
     return Candidate(space, space.flat(x), space.flat(sizes), run.steps)
 
 
-def next_request(problem: Problem, run: Run, state: Verification) -> Request:
+def next_request(problem: Problem, run: RunState, state: Verification) -> Request:
     """What `verify` will ask for first. A pass over streamed data must be made for it beforehand."""
     candidate, (expansion, probes) = candidate_of(problem, run), state
     point, tangent = expansion.request(candidate)
     probe = probes.request(candidate, expansion, predict(candidate, expansion))
-    return Request(problem, run.riders, candidate, jnp.where(expansion.done, probe, point), tangent)
+    return Request(problem, run.buffers, candidate, jnp.where(expansion.done, probe, point), tangent)
 
 
-def _expanded(problem: Problem, run: Run, state: Verification) -> Expansion:
+def _expanded(problem: Problem, run: RunState, state: Verification) -> Expansion:
     candidate = candidate_of(problem, run)
-    request = Request(problem, run.riders, candidate, *state.expansion.request(candidate))
+    request = Request(problem, run.buffers, candidate, *state.expansion.request(candidate))
     return state.expansion.updated(candidate, *request.derivatives())
 
 
-def _probed(problem: Problem, run: Run, state: Verification, prediction: Prediction) -> Probes:
+def _probed(problem: Problem, run: RunState, state: Verification, prediction: Prediction) -> Probes:
     known = candidate_of(problem, run), state.expansion, prediction
     point = state.probes.request(*known)
-    return state.probes.updated(*known, Request(problem, run.riders, known[0], point, jnp.zeros_like(point)).value())
+    return state.probes.updated(*known, Request(problem, run.buffers, known[0], point, jnp.zeros_like(point)).value())
 
 
 def _is_minimum(candidate: Candidate, state: Verification, prediction: Prediction, stuck: Array, exact: bool) -> Array:
@@ -121,7 +121,7 @@ def _is_minimum(candidate: Candidate, state: Verification, prediction: Predictio
     return spent & prediction.complete & ~lower & ~level & jnp.isfinite(value)
 
 
-def _decided(problem: Problem, run: Run, state: Verification, prediction: Prediction) -> Run:
+def _decided(problem: Problem, run: RunState, state: Verification, prediction: Prediction) -> RunState:
     """The run, if its test is over: converged, stalled, or running again. A search goes to any lower point found."""
     assert run.trigger is not None
     rule, candidate, (expansion, probes) = problem.rule, candidate_of(problem, run), state
@@ -146,6 +146,6 @@ def _decided(problem: Problem, run: Run, state: Verification, prediction: Predic
     )
 
 
-def verified(problem: Problem, run: Run) -> PyTree:
+def verified(problem: Problem, run: RunState) -> PyTree:
     """The whole test of one run, under the user's trace."""
     return verify(problem, run, unverified(problem, run), jnp.iinfo(jnp.int32).max)[0]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gdjax.engine.group import Fleet
+from gdjax.engine.group import RunGroup
 from gdjax.run.job import Job
 from gdjax.run.packing import unpacked
 from gdjax.storage.schema import named_leaves
@@ -14,17 +14,17 @@ from gdjax.storage.schema import named_leaves
 Arrays = dict[str, np.ndarray]
 
 
-def arrays_of(fleet: Fleet) -> Arrays:
+def arrays_of(group: RunGroup) -> Arrays:
     """All that changes as the runs advance, with one entry a run. Writing to the arrays changes the runs."""
     trees = {
-        "clock": fleet.clock,
-        "status": fleet.status,
-        "pruned": fleet.pruned,
-        "concluded": fleet.concluded,
-        "rung_cost": fleet.rung_cost,
-        "run": fleet.state.treedef.unflatten(fleet.state.columns()),
-        "outcome": fleet.outcomes and fleet.outcomes.treedef.unflatten(fleet.outcomes.columns()),
-        "history": fleet.records,
+        "clock": group.clock,
+        "status": group.status,
+        "pruned": group.pruned,
+        "concluded": group.finalized,
+        "rung_cost": group.rung_cost,
+        "run": group.state.treedef.unflatten(group.state.columns()),
+        "outcome": group.outcomes and group.outcomes.treedef.unflatten(group.outcomes.columns()),
+        "history": group.records,
     }
     # Whether small leaves share a vector is a matter of speed, and no business of the file's.
     leaves = (pair for name, tree in trees.items() for pair in named_leaves(unpacked(tree), name))

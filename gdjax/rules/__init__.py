@@ -1,6 +1,6 @@
 """Update rules, schedules and wrappers."""
 
-from gdjax.rules import search
+from gdjax.rules import line_search
 from gdjax.rules.accelerated import FastGradient, OptimizedGradient
 from gdjax.rules.adaptive import Adagrad, Adam, AdamW, AMSGrad, Lion, NAdam, RMSProp
 from gdjax.rules.base import Rule, State, Tick, Traits
@@ -69,4 +69,4 @@ __all__ = [
     "rate",
     "to_optax",
 ]
-__all__ += search.__all__
+__all__ += line_search.__all__

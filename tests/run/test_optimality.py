@@ -118,6 +118,7 @@ cube.defvjp(lambda x: (cube(x), x), lambda x, g: (3 * x * x * g,))
 
 MINIMA = {
     "quartic": (lambda p: jnp.sum(p**4), [1, -2], 0),
+    "squared norm": (lambda p: jnp.linalg.norm(p) ** 2 + p[0] ** 2, [1, -2], 0),
     "ring": (lambda p: (p @ p - 4) ** 2 + 1, [1, 0.3], 1),
     "unused parameter": (lambda p: (p[0] - 3) ** 2 + 1, [1, 0], 1),
     "repeated column": (lambda p: (p[0] + p[1] - 3) ** 2 + (p[0] + p[1] - 1) ** 2, [0.2, 0.1], 2),
@@ -132,6 +133,11 @@ def test_an_awkward_minimum_is_recognized(name):
     loss, start, least = MINIMA[name]
     result = gd.minimize(loss, np.array(start) * 1.0)
     assert result.status == Status.CONVERGED and abs(result.loss - least) < 1e-5
+
+
+def test_descent_converges_on_a_minimum_where_the_gradient_is_nan():
+    result = gd.minimize(lambda p: jnp.linalg.norm(p) ** 2, np.array([1.0, -2.0]), gd.GradientDescent(0.1))
+    assert result.status == Status.CONVERGED and result.loss < 1e-10
 
 
 def test_a_maximum_along_a_constraint_is_left():

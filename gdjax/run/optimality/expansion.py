@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.pytree import Record, tree_where
+from gdjax.pytree import Record, all_finite, tree_where
 from gdjax.rules.line_search.flat import dot, ratio
 from gdjax.run.optimality.quadratic import Goal, Model, empty_model
 from gdjax.run.optimality.space import Space
@@ -45,12 +45,13 @@ class Expansion(Record):
     slope: Array
     scales: Array  # by which the model's vectors are divided, only to keep them within the dtype's range
     first_value: Array  # at the candidate itself
+    singular_value: Array  # at its rounded form, if the gradient does not exist there; else NaN
     model: Model
 
     @classmethod
     def empty(cls, like: Array) -> Expansion:
         zero, vector = jnp.zeros((), like.dtype), jnp.zeros_like(like)
-        return cls(jnp.zeros((), jnp.int32), vector, zero, vector, vector, vector, zero, empty_model(like))
+        return cls(jnp.zeros((), jnp.int32), vector, zero, vector, vector, vector, zero, zero, empty_model(like))
 
     @property
     def done(self) -> Array:
@@ -78,5 +79,6 @@ class Expansion(Record):
         return tree_where((self.count == 0) | better, here, self).replace(
             count=self.count + 1,
             first_value=jnp.where(self.count == 0, value, self.first_value),
+            singular_value=jnp.where(self.count == 1, jnp.where(all_finite(grad), jnp.nan, value), self.singular_value),
             model=tree_where(self.count > 1, model, self.model),
         )

@@ -116,6 +116,8 @@ def _is_minimum(candidate: Candidate, state: Verification, prediction: Predictio
     spent = (gain <= rounding) & small & (excused | (gain <= max(eps**LOSS_DIGITS, 1e-7) * abs(value)))
     if not exact:
         spent |= (gain <= eps ** (2 * DIGITS) * height) & (abs(value - gain) <= rounding + gain / 16)
+    # A squared norm has no gradient at 0, so there the model must show that its own minimum is that point.
+    spent |= abs(value - gain - expansion.singular_value) <= rounding + gain / 16
     level = ~prediction.shaped & ~probes.rose & (value != 0)  # as where a narrow well's tails have underflowed
     lower = (probes.drop > resolution + 2 * gain) | prediction.concave
     return spent & prediction.complete & ~lower & ~level & jnp.isfinite(value)

@@ -68,7 +68,7 @@ __all__ += rules.__all__
 
 
 def __getattr__(name: str) -> Any:
-    """The upper floors load when first used, so that `import gdjax` needs no matplotlib."""
+    """Imports `plot`, `analysis` and `problems` on first use, so that `import gdjax` needs no matplotlib."""
     if name in ("analysis", "plot", "problems"):
         return importlib.import_module(f"gdjax.{name}")
     raise AttributeError(f"module 'gdjax' has no attribute {name!r}")

@@ -100,7 +100,10 @@ def _batch_size(noise: GradientNoise | None) -> tuple[int | None, list[str]]:
 
 
 def _full_batch_rule(curvature: Curvature, convex: bool) -> tuple[Rule, str]:
-    """Not the heavy ball at its best settings, which can cycle on a loss that is not quadratic."""
+    """The rule to advise, and why.
+
+    It avoids the optimal heavy ball, which can cycle on a loss that is not quadratic.
+    """
     lr = _rounded_down(curvature.safe_rate)
     if not convex:
         return Momentum(lr, beta=0.9), "the rate is 1 / L, and beta is only the customary value"
@@ -121,6 +124,6 @@ def _batch_curvature(surface: Surface, rng: np.random.Generator, size: int) -> f
 
 
 def _rounded_down(value: float) -> float:
-    """To three digits, so that the printed rule is the rule."""
+    """Rounded down to three digits, so that the printed rule is exactly the advised one."""
     digits = 2 - math.floor(math.log10(value))
     return round(math.floor(value * 10.0**digits) / 10.0**digits, digits)

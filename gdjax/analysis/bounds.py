@@ -77,7 +77,7 @@ def sgd_floor(lr: Any, curvature: float, variance: float) -> np.ndarray:
 
 
 def _steps(steps: Any) -> np.ndarray:
-    """A history's steps hold NaN where a run never came, and so will the curve."""
+    """The steps as an array. A history has NaN where a run never came, and so will the curve."""
     return as_number("steps", steps, lambda v: ~(v < 0), "at least 0")
 
 

@@ -42,7 +42,7 @@ class Options(TypedDict, total=False):
 
 
 class Sheet(Record):
-    """The loss of the vector on a fixed number of rows. Being traced, it finds its compiled programs again."""
+    """The loss of the vector on a fixed number of rows. It is traced, so its compiled programs can be reused."""
 
     loss: Loss
     chunk: int | None = static()

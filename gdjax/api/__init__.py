@@ -1,1 +1,1 @@
-"""What stands behind `minimize` and `sweep`."""
+"""`minimize` and `sweep`, with their keyword checks, the placement of a lone run, and `minimize` under a trace."""

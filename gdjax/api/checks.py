@@ -1,4 +1,4 @@
-"""Refuses a keyword that cannot be obeyed. Warns of one that is moot, and of a call that would waste its work."""
+"""Refuses a keyword that cannot be obeyed. Warns of one with no effect, and of a call that would waste its work."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from gdjax.run.job import Job
 from gdjax.run.result import Result
 from gdjax.run.status import Status
 
-IDLE_AT_ZERO, IDLE_AT_FLOOR = 0.1, 0.5  # shares of the budget that may follow a schedule's end unremarked
-CHECKED_RUNS = 1024  # whose schedules are read, in one group
+IDLE_AT_ZERO, IDLE_AT_FLOOR = 0.1, 0.5  # shares of the budget that may follow a schedule's end without a warning
+CHECKED_RUNS = 1024  # the most runs of one job whose schedules are read
 
 
 def check_flags(arguments: Mapping[str, Any]) -> None:
-    """Any object has a truth value, so a key given as `has_key` or a number as `progress` would pass for True."""
+    """Refuses a flag that is no boolean. A key given as `has_key` or a number as `progress` would pass for True."""
     for name in ("has_aux", "has_key", "record_params", "progress"):
         value = arguments[name]
         if not isinstance(value, int | np.bool_ | Axis | None) or (isinstance(value, int) and value not in (0, 1)):
@@ -36,7 +36,7 @@ def check_flags(arguments: Mapping[str, Any]) -> None:
 
 
 def check_call(calls: Sequence[Call], jobs: Sequence[Job]) -> None:
-    """For the groups of one call. A keyword need act in only one of them, since an axis may make it moot in others."""
+    """Checks the jobs of one call. A keyword need act in only one, since an axis may disable it in others."""
     if any(call.sampling == "replacement" for call in calls):
         if isinstance(calls[0].data, Batches):
             raise ValueError("sampling='replacement' cannot act on data that yields its own batches. Leave it out.")

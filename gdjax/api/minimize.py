@@ -1,4 +1,4 @@
-"""One run."""
+"""`minimize`: one run."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ from gdjax.run.result import Result
 def solo_group(
     job: Job, devices: tuple[Any, ...] | None, ambient: Mesh | None = None
 ) -> tuple[RunGroup, Callable[[Result], Result]]:
-    """The fleet, and a function that gives its result the sharding of the start. `ambient` is from `jax.set_mesh`."""
+    """A lone run's group, and a function that shards its result like the start. `ambient` is from `jax.set_mesh`."""
     arrays: list[Any] = [leaf for leaf in jax.tree.leaves((job.origin, job.problem)) if isinstance(leaf, jax.Array)]
     spread = next(filter(_is_spread, arrays), None)
     given = spread.sharding.mesh if spread is not None else None if devices else ambient
@@ -115,7 +115,7 @@ def split_by_rows(job: Job, mesh: Mesh) -> Job:
 
 
 def _automatic(mesh: Mesh) -> Mesh:
-    """With explicit axes, shardings are part of types, and the loss was traced without them."""
+    """The mesh with automatic axes. With explicit ones shardings are part of types, and the loss was traced without."""
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
 
 

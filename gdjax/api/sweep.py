@@ -1,4 +1,4 @@
-"""Many runs."""
+"""`sweep`: many runs."""
 
 from __future__ import annotations
 

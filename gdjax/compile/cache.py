@@ -1,4 +1,4 @@
-"""What is kept between calls. Keys and values must hold no function and no array of the user's."""
+"""The in-process cache of compiled programs. Keys and values must hold no function and no array of the user's."""
 
 from __future__ import annotations
 

@@ -23,20 +23,20 @@ from gdjax.core.primitives import (
 
 # Nanoseconds on one core. Only their ratios decide a plan.
 ARITHMETIC, FUNCTION, MULTIPLICATION, OTHER = 0.05, 0.5, 0.03, 2.0
-DISPATCH = 15  # of an operation outside a kernel, given that XLA fuses some
-READING = 0.04  # a byte from memory
+DISPATCH = 15  # to dispatch an operation outside a kernel, given that XLA fuses some
+READING = 0.04  # to read a byte from memory
 ASSUMED_ITERATIONS = 16  # of a while loop
 
 
 @dataclasses.dataclass
 class Cost:
-    """For one run's loss and gradient."""
+    """The estimated cost of one run's loss and gradient."""
 
     elementwise: float = 0  # nanoseconds
     shared_products: float = 0  # multiplications by a matrix that all runs share
     own_products: float = 0  # multiplications of two arrays that both differ between runs
     awkward: float = 0  # nanoseconds in operations that need the run axis first
-    operations: int = 0  # on arrays that differ between runs
+    operations: int = 0  # the number of operations on arrays that differ between runs
     needs_routines: bool = False  # whether any product of matrices is too large to write out
     multiplies_vectors: bool = False  # a matrix by a vector, which fits a kernel for one run but not for a tile
     largest: int = 1  # entries of the largest array that differs between runs
@@ -50,7 +50,7 @@ class Cost:
         return self.elementwise + self.awkward + MULTIPLICATION * (self.shared_products + self.own_products)
 
     def add(self, jaxpr: Any, flags: Sequence[bool], times: int = 1) -> Cost:
-        """Counts `jaxpr`, whose flagged inputs differ between runs."""
+        """Adds the cost of `jaxpr`, whose flagged inputs differ between runs."""
         reached = varying(jaxpr, flags)
         for eqn in jaxpr.eqns:
             name, varies = eqn.primitive.name, flags_of(eqn.invars, reached)

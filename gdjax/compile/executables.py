@@ -24,11 +24,11 @@ MOST_LOADED = 600  # programs, of several megabytes each
 MAPPING_SHARE = 0.6  # of the system's limit, above which no more programs are kept
 MAPPINGS, MAPPING_LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 _loaded: weakref.WeakSet[Any] = weakref.WeakSet()
-_recent: collections.deque[Any] = collections.deque(maxlen=16)  # of the programs that there was no room to keep
+_recent: collections.deque[Any] = collections.deque(maxlen=16)  # the latest programs that there was no room to keep
 
 
 class Source(NamedTuple):
-    """A function of one argument, with all of the user's Python already run."""
+    """A traced function of one argument, ready to lower. All of the user's Python has already run."""
 
     closed: Any  # its jaxpr
     argument: PyTree
@@ -45,7 +45,7 @@ class Source(NamedTuple):
 
 
 class Executables:
-    """Programs by key. They refer to the user's callbacks weakly, and hold nothing else of the call that made them."""
+    """Compiled programs by key. They refer to the user's callbacks weakly, and hold nothing else of their call."""
 
     def __init__(self) -> None:
         self._compiled: dict[Hashable, tuple[Any, list[Weak]]] = {}
@@ -88,7 +88,7 @@ class Executables:
 
 class Program(NamedTuple):
     compiled: Any
-    callbacks: list[Any]  # which must live while it runs
+    callbacks: list[Any]  # kept alive while the program runs
 
     def __call__(self, argument: PyTree) -> PyTree:
         return self.compiled(argument)
@@ -111,7 +111,7 @@ class OnDemand:
 
 
 def _has_room() -> bool:
-    """Whether another program may be kept, once those of earlier calls have made way."""
+    """Whether another program may be kept. If there is no room, those of earlier calls are dropped first."""
     if not _crowded():
         return True
     forget()

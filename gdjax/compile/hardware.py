@@ -19,7 +19,7 @@ class Hardware(NamedTuple):
 
 @functools.cache
 def threads() -> ThreadPoolExecutor:
-    """XLA spreads one small program over cores badly, and one host thread a core very well."""
+    """The shared pool, with a thread a core. XLA spreads one small program over cores badly, and threads do it well."""
     return ThreadPoolExecutor(max(cpu_cores(), jax.local_device_count()), thread_name_prefix="gdjax")
 
 

@@ -17,16 +17,16 @@ from gdjax.core.primitives import is_plain_product, is_tiny_product, multiplicat
 VECTOR_WIDTH = 64  # LLVM unrolls a shorter loop over runs, and then fails to vectorize it
 CACHE_BYTES = 2**19  # a tile's state should stay in one core's cache
 TILE_SET_BYTES = 2**20
-TILE_SET_NANOSECONDS = 20_000  # a tile with a longer step repays a call of its own, which compiles more quickly
+TILE_SET_NANOSECONDS = 20_000  # a tile with a longer step is worth a call of its own, which compiles more quickly
 BRIEF_TILE_SET = 64 * TILE_SET_NANOSECONDS, 4 * TILE_SET_BYTES
 GATHER_BYTES = 2**18
-INDEXED_STEPS = 32  # whose row numbers are found at once, when batches are too large to gather ahead
+INDEXED_STEPS = 32  # steps whose row numbers are drawn at once, when batches are too large to gather ahead
 TILE_STEP_NANOSECONDS = 12_000  # to dispatch the operations of one step that is not one kernel
 OWN_PRODUCT_LIMIT = 2**15  # multiplications a step, above which matrix routines beat written-out products
 KERNEL_PRODUCTS = 2**14  # multiplications for a whole tile with the run axis first: in a step, or any one product
 PARALLEL_SIZE = 2**16  # entries, above which XLA gains by splitting one operation over cores
 PARALLEL_NANOSECONDS = 60_000  # of a step, above which waking other cores for its parts pays
-PART_NANOSECONDS = 10**6  # the least of a pass that repays a call and a thread
+PART_NANOSECONDS = 10**6  # the shortest part of a pass that is worth a call and a thread
 PARTS_BYTES = 2**27  # of scratch, for all parts; chunks are meant to bound memory
 
 
@@ -35,14 +35,14 @@ class Work(NamedTuple):
 
     runs: int
     cohort: int  # runs that could share their batches or data
-    cost: Cost  # with that sharing
+    cost: Cost  # of a step, with that sharing
     unshared_cost: Cost
     state_bytes: int  # of one parked run
     batch_bytes: int  # of one minibatch, or 0
     data_bytes: int  # that each run needs for itself when nothing is shared
     flips: bool = False  # whether its matrices are better stored transposed
     pass_cost: Cost | None = None  # of a pass over the data, if cores could share it
-    brief: bool = False  # whether most runs take too few steps to repay a call for each tile
+    brief: bool = False  # whether most runs take too few steps to be worth a call for each tile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,22 +50,22 @@ class Plan:
     """How one group of runs is laid out. The same plan, versions and hardware give the same bits."""
 
     width: int  # runs in a tile, which step in lockstep
-    axis: int  # where the run axis stands: 0 or -1
+    axis: int  # the position of the run axis: 0 or -1
     shares: bool  # whether the runs of a tile have one seed and one data set
-    tiles: int  # in a slab, which is what one compiled call advances
+    tiles: int  # tiles in a tile set, which is what one compiled call advances
     gathered: int  # steps whose batches are drawn at once
     rows_ahead: bool  # whether their rows are gathered then too
-    burst: int  # steps between looks at whether any run is left
+    burst: int  # steps between tests of whether any run is still running
     fused: bool  # whether the innermost loop may become one CPU kernel
     libraries: bool  # whether XLA's CPU libraries take over products and reductions
     backend: str
     step_nanoseconds: float = dataclasses.field(compare=False)  # for a tile; a guess that only sizes the first calls
     flipped: bool = False  # whether the runs' matrices are stored transposed
     one_core: bool = False  # whether XLA should keep a tile to the thread that called it
-    parts: int = 1  # that a lone run's pass over its data is made in, each on its own core
+    parts: int = 1  # parts of a lone run's pass over its data, each on its own core
 
     def leading(self, by_tile: bool = False) -> tuple[int, ...]:
-        """The axes that a slab puts before one run's array. Those of length 1 are left out."""
+        """The axes that a tile set puts before one run's array. Those of length 1 are left out."""
         return tuple(size for size in (self.tiles, 1 if by_tile else self.width) if size > 1)
 
     def writes_out(self, eqn: Any) -> bool:
@@ -103,7 +103,7 @@ def _plan(work: Work, hardware: Hardware, width: int | None, shares: bool, own_b
     if cost.has_effects or (on_cpu and cost.factorizations):  # LAPACK takes one matrix at a time anyway
         axis, width = 0, width or 1
     elif on_cpu:
-        # With the run axis last, each run's own batch must be transposed, which a large one does not repay.
+        # With the run axis last, each run's own batch must be transposed, which costs too much for a large one.
         transposes = own_batches and work.batch_bytes > max(2048, 2.5 * cost.nanoseconds)
         axis = -1 if _suits_last_axis(work, hardware, width) and not transposes else 0
         width = width or (_vector_width(work, hardware) if axis else _cached_width(work, hardware))
@@ -188,9 +188,9 @@ def _cached_width(work: Work, hardware: Hardware) -> int:
         cost.sums_short_rows and cost.shared_products + cost.own_products < 2**10
     ):
         return 1
-    if cost.own_products > max(cost.shared_products, 2**20):  # large products gain nothing from company
+    if cost.own_products > max(cost.shared_products, 2**20):  # large products gain nothing from batching
         return 1
-    # Each call of a matrix routine has a price, which is worth some misses of the cache.
+    # Each call of a matrix routine has an overhead, which is worth some cache misses.
     room = CACHE_BYTES * (4 if cost.shared_products + cost.own_products > OWN_PRODUCT_LIMIT else 1)
     fits = room // (work.state_bytes + 4 * cost.largest)
     least = min(32, max(4, 8 * CACHE_BYTES // work.state_bytes)) if cost.shared_products > 8 * cost.own_products else 1

@@ -1,4 +1,4 @@
-"""Compiles the stages of a run for a slab of tiles."""
+"""Compiles the stages of a run for a tile set."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from gdjax.pytree import PyTree, tree_bytes
 from gdjax.run.loop import Loop
 from gdjax.run.problem import Problem
 
-RECORD_BYTES = 2**21  # that one call may return
+RECORD_BYTES = 2**21  # of history, that one call may return
 
 
 class Arguments(NamedTuple):
@@ -53,14 +53,14 @@ class Kept:
 
 
 class Programs:
-    """One call's stages under one plan."""
+    """The compiled stages of one group under one plan."""
 
     def __init__(self, signature: Signature, plan: Plan) -> None:
         self.signature, self.plan = signature, plan
         self.kept: Kept = signature.kept.get(plan) or signature.kept.setdefault(plan, Kept())
         self._futures: dict[Hashable, Future[Any]] = {}
         self._sources: dict[Stage, Source] = {}  # so that one trace serves every device
-        self._kernels: set[Stage] = set()  # the stages whose loop became one
+        self._kernels: set[Stage] = set()  # the stages whose loop became one kernel
         self._rewritten: dict[int, Any] = {}
         recorded = signature.problem.config.recorded
         point = 4 * len(recorded) + tree_bytes(signature.run.x) * ("params" in recorded)
@@ -75,7 +75,7 @@ class Programs:
         return array
 
     def compile(self, stage: Stage, device: Any) -> Future[Any]:
-        """Starts compiling. Without a device the arguments are sharded, and that must wait until they are seen."""
+        """Starts compiling. Without a device the arguments are sharded, and compiling waits until they are seen."""
         if device is None:
             if stage not in self.kept.shapes:
                 self._trace(stage, self._arguments(stage, None))
@@ -103,7 +103,7 @@ class Programs:
         )
 
     def shapes(self, stage: Stage) -> PyTree:
-        """Of what a stage that has been compiled gives for one run."""
+        """The shapes of a compiled stage's outputs, for one run."""
         return self.kept.shapes[stage]
 
     def _future(self, key: Hashable, source: Callable[[], Source]) -> Future[Any]:
@@ -126,7 +126,7 @@ class Programs:
         return Source(closed, arguments, jax.tree.structure(shapes), options)
 
     def blank_feed(self, stage: Stage) -> tuple[PyTree, PyTree]:
-        """A block and totals for a call that reads neither."""
+        """A block and totals of zeros, for a call that reads neither."""
         arguments = self._arguments(stage, None)
         return jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), (arguments.block, arguments.totals))
 

@@ -1,4 +1,4 @@
-"""What the engine knows of a job from its shapes alone, cached so that a like job compiles nothing."""
+"""What is known of a job from its shapes alone, cached so that an equivalent job compiles nothing."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Varies(enum.Enum):
 
 
 class LeafSpec(NamedTuple):
-    """One leaf of a problem or an origin, as one run sees it. A typed PRNG key travels as its raw data."""
+    """The shape and dtype of a leaf of a problem or an origin, for one run. A typed PRNG key is held as raw data."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -65,7 +65,7 @@ def kept(method: Callable[[Signature], Any]) -> Any:
 
 
 class Signature:
-    """One call's functions and shapes. Only `kept` is shared with other calls, so all tracing is of this one's."""
+    """A job's functions and shapes. Only `kept` is shared between calls, so each call traces its own functions."""
 
     def __init__(self, treedef: Any, slots: tuple[LeafSpec, ...]) -> None:
         self.treedef, self.slots = treedef, slots
@@ -109,7 +109,7 @@ class Signature:
 
     @kept
     def costs(self) -> tuple[Cost, Cost]:
-        """Of a step when the runs of a tile share their batch, and when each has its own."""
+        """The cost of a step when the runs of a tile share their batch, and when each has its own."""
         code, calls = self._step_loss
         first, count = len(jax.tree.leaves((self.run.x, self.run.buffers))), len(jax.tree.leaves(self.data))
         shared = code.flags(code.arguments[:first] + code.arguments[first + count :])
@@ -118,7 +118,7 @@ class Signature:
 
     @kept
     def pass_cost(self) -> Cost:
-        """Of the loss over all the data, in chunks, and of reading it."""
+        """The cost of the loss over all the data, in chunks, and of reading that data."""
         rows = rows_of(self.data)
         chunk = min(rows, self.problem.config.pass_chunk or rows)
         jaxpr = self.problem.loss.traces[batch_name(self.data, chunk)].code.jaxpr
@@ -127,7 +127,10 @@ class Signature:
 
     @kept
     def flips(self) -> bool:
-        """Whether a step is quicker with its matrices transposed. A search's memory, or a loop over chunks, is not."""
+        """Whether a step is quicker with its matrices transposed.
+
+        With a line search or a loop over chunks it is not.
+        """
         (code, calls), leaves = self._step_loss, jax.tree.leaves(self.run.x)
         matrices = [var for var, leaf in zip(code.arguments, leaves) if leaf.ndim == 2]
         shapes = {leaf.shape for leaf in jax.tree.leaves(self.run) if leaf.ndim == 2}
@@ -162,14 +165,14 @@ class Signature:
 
 
 def new_signature(job: Job) -> tuple[Signature, list[Any]]:
-    """A new blueprint for the job, and the leaves that fill its slots."""
+    """A new signature for the job, and the leaves that its `LeafSpec`s describe."""
     leaves, treedef = jax.tree.flatten((job.problem, job.origin))
     pairs = [_slotted(leaf, job.cohort_dims) for leaf in leaves]
     return Signature(treedef, tuple(slot for slot, _ in pairs)), [leaf for _, leaf in pairs]
 
 
 def signature_of(job: Job) -> tuple[Signature, list[Any]]:
-    """Like `drafted`, but it shares what was kept from earlier jobs that were alike."""
+    """Like `new_signature`, but it shares what was cached for earlier equivalent jobs."""
     signature, leaves = new_signature(job)
     problem, rule = job.problem, None
     if has_user_code((problem.rule, problem.stop)):
@@ -179,7 +182,7 @@ def signature_of(job: Job) -> tuple[Signature, list[Any]]:
 
 
 def _structure(problem: Problem, origin: Origin) -> Hashable:
-    """Their treedef without the user's functions, which reach a program only through what was traced."""
+    """The treedef of both, without the user's functions, which reach a program only through what was traced."""
     partition = problem.config.partition
     if any(isinstance(role, Static) for role in partition.roles):
         roles = tuple(Static(None) if isinstance(role, Static) else role for role in partition.roles)
@@ -205,7 +208,7 @@ def has_user_code(node: Any) -> bool:
 
 
 def rule_fingerprint(signature: Signature) -> Hashable:
-    """What the rule and the criteria compute."""
+    """A fingerprint of what the rule and the criteria compute."""
     closed, shapes = rule_trace(signature)
     return closed_fingerprint(closed), jax.tree.structure(shapes), signature.problem.rule.traits[:3]
 

@@ -35,7 +35,7 @@ def spacing_of(job: Job, signature: Signature, width: int) -> Spacing:
 
 
 def _passes_in_steps(signature: Signature) -> float:
-    """What the passes over data that one point of history needs cost, in steps."""
+    """The cost, in steps, of the passes over the data that one point of history needs."""
     problem, config = signature.problem, signature.problem.config
     if not is_costly(problem):
         return 0

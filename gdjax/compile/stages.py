@@ -20,9 +20,9 @@ from gdjax.run.step import RunState, begin, review
 
 
 class Controls(NamedTuple):
-    """The whole numbers that steer a call. They travel as one array, which costs less than several."""
+    """The integers that control a call. They are passed as one array, which costs less than several."""
 
-    tiles: Any  # of the slab that are in use
+    tiles: Any  # the number of the tile set's tiles that are in use
     clock: Any = -1
     until: Any = 0  # in a pass, the block's first row
     count: Any = 0  # of marks in use; in a pass, of chunks in the block; in a test, of evaluations
@@ -34,9 +34,9 @@ class Tile(NamedTuple):
 
     loop: Loop
     origin: Origin
-    run: Any  # None before the beginning
+    run: Any  # None before the runs are initialized
     controls: Controls
-    verification: Any  # how far the second-order test has come, for the stages that make it
+    verification: Any  # the state of the second-order test, for the stages that make it
     spread: Any  # a `Lanes` whenever the tile has several runs, even if they are all alike
 
 
@@ -49,9 +49,9 @@ class Stacked(NamedTuple):
 class Stage(NamedTuple):
     function: Callable[..., PyTree]  # of a tile and `options`
     options: tuple[Any, ...] = ()
-    block: tuple[int, int] | None = None  # the batches, and the rows in each, of a block that it is fed
-    totals: Stage | None = None  # the stage whose sum over all blocks it is fed
-    verifies: bool = False  # whether it is fed the state of the second-order test
+    block: tuple[int, int] | None = None  # the number of batches, and of rows in each, of the block that it takes
+    totals: Stage | None = None  # the stage whose sum over all blocks it takes
+    verifies: bool = False  # whether it takes the state of the second-order test
 
 
 class Stages(NamedTuple):

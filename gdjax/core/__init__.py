@@ -1,1 +1,1 @@
-"""What every other part of the package builds on."""
+"""Tracing and fingerprints, jaxpr evaluation and analysis, weak references, and the partition of parameters."""

@@ -25,7 +25,7 @@ class Trainable:
 
 @dataclasses.dataclass(frozen=True)
 class Buffer:
-    """An array that does not train. A typed PRNG key travels as its raw data."""
+    """An array that does not train. A typed PRNG key is held as its raw data."""
 
     key_impl: Any = None
 
@@ -42,7 +42,7 @@ class Partition:
     """All that is static about a tree of parameters.
 
     Rules and runs work on `x`: the same tree with None for what does not train, and each array in at least
-    32 bits. The other arrays are the `riders`.
+    32 bits. The other arrays are the `buffers`.
     """
 
     treedef: Any
@@ -74,7 +74,7 @@ class Partition:
         return jax.tree.map(lambda leaf: _cast(leaf, next(dtypes)), x)
 
     def join(self, x: PyTree, buffers: list[Array]) -> PyTree:
-        """The user's tree."""
+        """The user's tree, rebuilt from `x` and the buffers."""
         trained, riding = iter(jax.tree.leaves(self.narrow(x))), iter(buffers)
 
         def leaf(role: Trainable | Buffer | Static) -> Any:

@@ -1,4 +1,4 @@
-"""What the engine knows about JAX's primitive operations."""
+"""Tables of JAX's primitives, and predicates and dependence analysis on jaxprs."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def called_jaxpr(eqn: Any) -> Any:
 
 
 def multiplications(eqn: Any) -> int:
-    """Of a matrix product or a convolution."""
+    """The number of multiplications in a matrix product or a convolution."""
     left, right = (var.aval for var in eqn.invars)
     if eqn.primitive.name == "dot_general":
         return eqn.outvars[0].aval.size * math.prod(left.shape[a] for a in eqn.params["dimension_numbers"][0][0])

@@ -1,4 +1,4 @@
-"""Evaluates a jaxpr one equation at a time, so that each can be made in another form."""
+"""Evaluates a jaxpr one equation at a time, so that each can be rewritten."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ T = TypeVar("T")
 def walk(
     closed: Any, inputs: Sequence[T], apply: Callable[[Any, list[T]], Sequence[T]], constant: Callable = lambda a: a
 ) -> list[T]:
-    """The outputs, when `apply` does each equation. `constant` makes a value for it of an array in the jaxpr."""
+    """A jaxpr's outputs, with `apply` evaluating each equation. `constant` wraps the jaxpr's constants for it."""
     jaxpr = getattr(closed, "jaxpr", closed)
     known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*map(constant, getattr(closed, "consts", ())), *inputs)))
 

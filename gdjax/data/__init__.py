@@ -1,1 +1,1 @@
-"""Data: turning what users hold into arrays, and drawing batches from them."""
+"""Arrays from the data that users hold, minibatch sampling, chunking, and streamed sources."""

@@ -80,7 +80,7 @@ def over_chunks(
 
 
 def widened(tree: PyTree) -> PyTree:
-    """With at least 32 bits in each float, to add up in."""
+    """The tree with at least 32 bits in each float, for accumulating sums."""
 
     def wide(leaf: Any) -> Array:
         array = jnp.asarray(leaf)

@@ -67,7 +67,7 @@ def column_values(column: Any) -> np.ndarray:
 
 
 def column_names(leaves: Iterable[Any]) -> list[list[Any]]:
-    """Of each frame among `leaves`."""
+    """The column names of each frame among `leaves`."""
     return [frame.columns for frame in map(as_frame, leaves) if isinstance(frame, nw.DataFrame)]
 
 

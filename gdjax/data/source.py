@@ -26,7 +26,7 @@ class SourceError(RuntimeError):
 
 
 class Order(NamedTuple):
-    """A way through the data. Runs with equal orders are fed by one pass."""
+    """An order of batches. Runs with equal orders are fed by one pass."""
 
     sampler: Sampler
     entropy: tuple[int, ...] = ()  # the key and the seed, or what else tells this pass from another
@@ -105,7 +105,7 @@ class Source:
         return jax.tree.map(lambda like: _aligned((rows, *like.shape[1:]), like.dtype), self.sample)
 
     def close(self) -> None:
-        """Forgets what was read, which frees its memory and lets a later call see the data as it is then."""
+        """Drops the blocks that were read, which frees their memory and lets a later call see changed data."""
         with self._lock:
             for future in self._blocks.values():
                 future.cancel()

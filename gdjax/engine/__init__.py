@@ -1,1 +1,1 @@
-"""Where and when runs advance: the plan, tiles, the scheduler, progress and checkpoints."""
+"""Where and when runs advance: run groups, their stores, the scheduler, workers, hosts and the progress bar."""

@@ -13,7 +13,10 @@ from gdjax.pytree import PyTree
 
 
 class PassAccumulator:
-    """In 64 bits, since there may be very many blocks, and in their order, so that the threads change no bit."""
+    """The sum of a pass's blocks.
+
+    It adds in 64 bits, since there may be very many blocks, and in row order, so that the threads change no bit.
+    """
 
     def __init__(self, loaded: Any, stage: Stage) -> None:
         self._loaded, self._stage, self.device = loaded, stage, loaded.device
@@ -28,7 +31,7 @@ class PassAccumulator:
         return add
 
     def gather(self) -> None:
-        """Takes in the tasks that have been done."""
+        """Adds the parts from the finished tasks to the sum."""
         with np.errstate(all="ignore"):
             for part in map(self._parts.pop, sorted(self._parts)):
                 self._sums = part if self._sums is None else jax.tree.map(np.add, self._sums, part)

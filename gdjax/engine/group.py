@@ -1,4 +1,4 @@
-"""The runs of one job: where each stands, and what is known of it."""
+"""The runs of one job: their state, step, status, history and outcome."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class RunGroup:
         self.job, self.workers, self.solo = job, workers, solo
         self.signature, self._leaves = signature_of(job)
         self.plan = self._plan(math.ceil(together * job.runs), math.ceil(together * job.cohort), 1 if solo else width)
-        if together < 1:  # every run begins, and most take only a few steps
+        if together < 1:  # every run starts, and most take only a few steps
             brief = self._plan(job.runs, job.cohort, self.plan.width, brief=True)
             self.plan = dataclasses.replace(self.plan, tiles=brief.tiles)
         self.spacing = spacing_of(job, self.signature, self.plan.width)
@@ -60,7 +60,7 @@ class RunGroup:
 
     @property
     def bytes_needed(self) -> tuple[int, int]:
-        """For the runs and for their history. Results are copied once as they are assembled."""
+        """The bytes for the runs' state and for their history. Results are copied once as they are assembled."""
         state = self.signature.state_bytes + tree_bytes(self.signature.run.x) + 48 + 12 * len(self.job.choices)
         history = 2 * tree_bytes(self._record_shapes) * self.spacing.count(self.job.budget)
         return self.job.runs * state, self.job.runs * history
@@ -76,7 +76,7 @@ class RunGroup:
         self.outcomes: HostStore | None = None
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """All that changes as the runs advance, with one entry a run. These are not copies."""
+        """Every array that changes as the runs advance, with one entry a run. These are not copies."""
         marks = {"clock": self.clock, "status": self.status, "pruned": self.pruned, "concluded": self.finalized}
         marks["rung_cost"] = self.rung_cost
         tables = {"state": self.state} | ({"outcome": self.outcomes} if self.outcomes else {})
@@ -84,9 +84,9 @@ class RunGroup:
         return marks | columns | {f"record{i}": a for i, a in enumerate(jax.tree.leaves(self.records))}
 
     def compile(self, copies: dict[Any, Any]) -> list[Future[Any]]:
-        """Starts compiling, and puts shared arrays on the devices. Fleets that share `copies` share those too."""
+        """Starts compiling, and puts shared arrays on the devices. Groups given one `copies` share those arrays."""
         devices = dict.fromkeys(self.workers.lanes[: 1 if self.solo else None])
-        # A search nearly always comes to the second-order test, and most runs of other rules never do.
+        # A line search nearly always reaches the second-order test, and most runs of other rules never do.
         stages = [stage for stage in self.stages.all if not stage.verifies or self.job.problem.rule.traits.searches]
         futures = [self.programs.compile(stage, device) for stage in stages for device in devices]
         if self.stages.finalize and self.outcomes is None:
@@ -109,12 +109,12 @@ class RunGroup:
 
     @property
     def unfinished(self) -> np.ndarray:
-        """The runs that have steps left to take, pruned or not."""
+        """A mask of the runs that have steps left to take, pruned or not."""
         return (self.status <= RUNNING) & (self.clock < self.job.budget)
 
     @property
     def unmeasured(self) -> np.ndarray:
-        """The runs that have moved since their outcome was last measured."""
+        """A mask of the runs that have moved since their outcome was last measured."""
         return ~self.finalized & (self.outcomes is not None)
 
     def tile_sets(self, rows: np.ndarray) -> list[TileSet]:
@@ -127,7 +127,7 @@ class RunGroup:
 
     @property
     def outcome(self) -> Outcome:
-        """Of concluded runs. The status is still RUNNING for those that nothing within them stopped."""
+        """The outcome of finalized runs. The status is still RUNNING where no criterion or failure ended the run."""
         if self.outcomes is not None:
             return self.outcomes.tree
         outcome = finalize(self.job.problem, self.state.tree)

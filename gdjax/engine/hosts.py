@@ -1,4 +1,4 @@
-"""Divides a sweep's runs among the processes that `jax.distributed` has joined, and shares what each has done."""
+"""Divides a sweep's runs among the processes that `jax.distributed` has joined, and exchanges their progress."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gdjax.storage.digests import identity
 
 
 class Hosts:
-    """Every process holds the whole table, advances a share of it, and hears of the rest at each exchange."""
+    """The processes of one call. Each holds every run, advances its share, and receives the rest at each exchange."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         alone = sum(job.runs for job in jobs) <= 1
@@ -27,7 +27,7 @@ class Hosts:
         self._jobs = jobs
 
     def agree(self, workers: Workers) -> Workers:
-        """`site`, set to plan as the first process does. Refuses processes that were given different problems."""
+        """`workers`, set to plan as the first process does. Refuses processes that were given different problems."""
         if self.size == 1:
             return workers
         self.require_same(identity(self._jobs) | {"budget": [job.budget for job in self._jobs]})
@@ -41,7 +41,7 @@ class Hosts:
             raise ValueError(f"Every process must make the same call, but they differ in their {', '.join(different)}.")
 
     def owners(self, groups: Sequence[RunGroup], pending: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The process that takes each pending run, or -1. Whole tiles are dealt round in turn."""
+        """The process that takes each pending run, or -1. Whole tiles are assigned round-robin."""
         owners, dealt = [], 0
         for group, mask in zip(groups, pending):
             if self.size == 1:
@@ -81,7 +81,7 @@ class Hosts:
             return [message]
         from jax.experimental.multihost_utils import live_devices, process_allgather
 
-        # A collective gives up on a late process within a minute. This barrier waits for as long as that one lives.
+        # A collective times out on a late process within a minute. This barrier waits while that process lives.
         if jax.distributed.is_initialized():
             with live_devices(jax.devices()):
                 pass

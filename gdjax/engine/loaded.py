@@ -1,4 +1,4 @@
-"""One slab of a fleet's runs on one device: unparked, put through stages, and parked again."""
+"""One tile set on one device: loaded, put through stages, and parked again."""
 
 from __future__ import annotations
 
@@ -23,20 +23,20 @@ from gdjax.run.step import RunState
 
 
 class LoadedTiles:
-    """It keeps the runs on the device between calls, and they change in the fleet only when it parks them."""
+    """A tile set's runs, kept on a device between compiled calls. The group sees their changes only after `park`."""
 
     def __init__(self, group: RunGroup, tile_set: TileSet, clock: int, verifying: bool = False) -> None:
         self.verifying = verifying
         self.group, self.tile_set, self.clock, self.programs = group, tile_set, clock, group.programs
         self.run: RunState | None = None
-        self.totals: PyTree = None  # of the last pass over streamed data
+        self.totals: PyTree = None  # the totals of the last pass over streamed data
         self.verification: PyTree = None
         self.device: Any = None
         self._given: list[Any] = []
         self._stopwatch = Stopwatch(self.programs, group.job, len(tile_set.tiles))
 
     def load(self, device: Any) -> LoadedTiles:
-        """Begins the runs on `device`, or unparks them there."""
+        """Initializes the runs on `device`, or copies their parked state there."""
         group, self.device = self.group, device
         self._given = list(map(self._own, group.leaves_on(device), group.signature.slots))
         if self.clock < 0:
@@ -57,7 +57,7 @@ class LoadedTiles:
         return self.programs.call(stage, self.device, arguments)
 
     def advance(self, until: int, halted: Callable[[], Any], block: PyTree = None) -> None:
-        """Calls short enough for Ctrl-C and time limits. Whatever happens, a run is evaluated at its start."""
+        """Steps to `until`, in calls short enough for Ctrl-C and time limits. Step 0 is taken even if `halted`."""
         group, programs, tile_set = self.group, self.programs, self.tile_set
         while ((going := not halted()) and self.clock < until) or self.clock < 0:
             first = int(np.searchsorted(group.marks, self.clock, "right"))
@@ -75,7 +75,7 @@ class LoadedTiles:
                 return
 
     def verify(self) -> bool:
-        """Takes paused runs some way through the second-order test. Returns whether any has a way to go."""
+        """Advances the second-order test of the paused runs by one call. Returns whether any test is unfinished."""
         assert self.group.stages.verify is not None
         evaluations = 1 if self.group.job.source else self._stopwatch.evaluations
         self.run, self.verification = self.call(self.group.stages.verify, 0, 0, evaluations)
@@ -101,7 +101,7 @@ class LoadedTiles:
         return self.call(self.group.stages.finalize)
 
     def doubts(self, outcome: Outcome) -> bool:
-        """Whether a run seems to have diverged only beside its first batch's loss, which may be unusually low."""
+        """Whether a run counts as diverged only against its first batch's loss, which may be unusually low."""
         changed = self._judged(outcome) != np.asarray(outcome.status)
         return not self.group.job.problem.knows_loss and bool(self.tile_set.unpack(changed).any())
 
@@ -113,14 +113,14 @@ class LoadedTiles:
     def settle(self, outcome: Outcome, at_start: Outcome | None) -> None:
         assert self.group.outcomes is not None
         status = self._judged(outcome)
-        if at_start is not None:  # for the doubted alone: which runs share a slab depends on timing
+        if at_start is not None:  # only for the suspect runs, since which runs share a tile set depends on timing
             status = np.where(status == np.asarray(outcome.status), status, self._judged(outcome, at_start))
         self.group.outcomes.put(self.tile_set, outcome._replace(status=status))
         self._record_last_points()
         self.group.finalized[self.tile_set.rows] = True
 
     def _record_last_points(self) -> None:
-        """Fills in the history of the runs that stand between two marks, where `advance` makes no pass."""
+        """Fills in the last history point of runs that are between two marks, where `advance` makes no pass."""
         group, tile_set, stage = self.group, self.tile_set, self.group.stages.advance
         if not group.records or not is_costly(group.job.problem):
             return
@@ -135,7 +135,7 @@ class LoadedTiles:
                 table[tile_set.rows[blank], slots[blank]] = tile_set.unpack(new)[blank, 0]
 
     def _shared_pass(self, stage: Stage) -> PyTree:
-        """A lone run leaves the other cores free to take some of the rows."""
+        """The totals of a lone run's pass over its data, with the rows divided among the idle cores."""
         problem, accumulator = self.group.job.problem, PassAccumulator(self, stage)
         rows, size = rows_of(problem.data), problem.config.pass_chunk or 0
         chunks = -(-rows // (size * self.group.plan.parts))
@@ -152,21 +152,21 @@ class LoadedTiles:
 
 
 class WorkItem(NamedTuple):
-    """What the scheduler asks of one fleet in a round."""
+    """What the scheduler asks of one group in a round: to advance its runs to step `limit`."""
 
     group: RunGroup
     limit: int
-    mine: np.ndarray  # the runs that this process takes
+    mine: np.ndarray  # a mask of the runs that this process takes
     halted: Callable[[], Any]
 
     @property
     def behind(self) -> np.ndarray:
-        """The runs that have steps to take."""
+        """A mask of this process's running runs that are short of `limit`."""
         group = self.group
         return (group.status == RUNNING) & ~group.pruned & (group.clock < self.limit) & self.mine
 
     def paused_loaded_sets(self) -> list[LoadedTiles]:
-        """The runs that await the second-order test."""
+        """The runs that await the second-order test, in tile sets that are ready to load."""
         group = self.group
         if group.stages.verify is None or self.halted():
             return []

@@ -21,7 +21,7 @@ CGROUP_FILES = {
 
 @contextlib.contextmanager
 def room_for(runs: int, state_bytes: int, history_bytes: int) -> Iterator[None]:
-    """Allocate within this. A process's own memory limit shows only when the allocation fails."""
+    """A context for allocating results. A process's own memory limit shows only when the allocation fails."""
     total = state_bytes + history_bytes
     try:
         if total > UNCHECKED_BYTES and total > free_memory():
@@ -37,12 +37,12 @@ def room_for(runs: int, state_bytes: int, history_bytes: int) -> Iterator[None]:
 
 
 def total_memory() -> int:
-    """The bytes of the machine, or of the container if it has fewer."""
+    """The machine's memory in bytes, or the container's limit if that is lower."""
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_limits())])
 
 
 def free_memory() -> int:
-    """The bytes that this process can still take."""
+    """The bytes that this process can still allocate."""
     return min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroup_limits())])
 
 
@@ -61,7 +61,7 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
 
 
 def _read(path: Path) -> str:
-    """Nothing for a file that is not there: a container sees only some groups, and other systems have none."""
+    """The file's text, or "" if it is missing: a container sees only some groups, and other systems have none."""
     try:
         return path.read_text().strip()
     except OSError:

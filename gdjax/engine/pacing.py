@@ -1,4 +1,4 @@
-"""How far runs go before Python looks at them again. Nothing here changes a result, so it may use a stopwatch."""
+"""How many steps a compiled call and a round take. Nothing here changes a result, so it may depend on timings."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gdjax.run.job import Job
 CALL, ROUND = 0.25, 1.0  # seconds
 LONG_ROUND = 60.0  # seconds, for runs whose programs may be compiled again in each round
 GROWTH = 16  # the most by which a call is longer than one that has been timed
-# The most steps in a call when they could suddenly take any time: if one is slow anyway or time is limited, and else.
+# The most steps in a call whose step time is unpredictable: with a callback or a time limit, and with a while loop.
 WATCHED_STEPS, LOOPING_STEPS = 8, 32
 ROUND_OVERHEAD = 4e-4  # seconds
 PARKING_PER_RUN, PARKING_PER_BYTE = 4e-8, 5e-10  # seconds
@@ -22,10 +22,10 @@ FEW_TILES, MOST_TURNS = 8, 8  # for each worker, and for each tile in a round
 
 
 class Stopwatch:
-    """Sizes a slab's compiled calls, which Ctrl-C and time limits must wait for, from the calls before them.
+    """Sizes a tile set's compiled calls, which Ctrl-C and time limits must wait for, by timing the earlier ones.
 
-    Steps and passes over the data are counted apart, since a call may have none of the second. Where a step's time
-    depends on its numbers, no other slab's timing counts, and calls are as short as their overhead allows.
+    Steps and passes over the data are counted apart, since a call may make no pass. Where a step's time depends on its
+    values, no other tile set's timing counts, and calls are as short as their overhead allows.
     """
 
     def __init__(self, programs: Programs, job: Job, tiles: int) -> None:
@@ -44,7 +44,10 @@ class Stopwatch:
 
     @property
     def evaluations(self) -> int:
-        """Of the second-order test in one call. Each is a pass over the data, and may take a few gradients' time."""
+        """How many evaluations of the second-order test fit in one call.
+
+        Each is a pass over the data, and may take a few gradients' time.
+        """
         return int(min(max(1, self._allowance[self._noisy] / (4 * self._tiles)), self._most_steps, 2**20))
 
     def start(self, clock: int, until: int, marks: np.ndarray) -> int:
@@ -61,7 +64,7 @@ class Stopwatch:
         return end
 
     def stop(self, steps: int) -> None:
-        """`steps` is the sum over tiles of those that were taken."""
+        """Updates the timings after a call. `steps` is the number of steps taken, summed over tiles."""
         seconds, steps = time.perf_counter() - self._began, max(1, steps)
 
         def allowed(before: float, done: float) -> float:
@@ -72,9 +75,9 @@ class Stopwatch:
 
 
 def turn_steps(programs: Programs, tiles: int, workers: int, steps: int) -> int:
-    """How many of `steps` a tile takes before it makes way for another.
+    """How many of `steps` a tile takes before it yields its worker to another.
 
-    Three tiles keep two workers for the time of two, or of one and a half if they take turns.
+    Three tiles on two workers take twice the time of one tile, or 1.5 times if they take turns.
     """
     if not tiles % workers or not workers < tiles < FEW_TILES * workers:
         return steps
@@ -83,17 +86,17 @@ def turn_steps(programs: Programs, tiles: int, workers: int, steps: int) -> int:
 
 
 class Pace:
-    """Remembers how quickly a fleet's runs have been ending."""
+    """Chooses the length of a group's rounds, from how quickly its runs have been ending."""
 
     def __init__(self) -> None:
         self._calm_rounds, self._live = -1, 0
 
     def round_steps(self, programs: Programs, live: int, workers: int, clock: int) -> int:
-        """Steps before the runs are parked, and those still live are packed into new tiles."""
+        """The steps in the next round, after which the live runs are packed into new tiles."""
         if programs.on_demand:
             return max(1, int(LONG_ROUND / (_tile_step_seconds(programs) * -(-live // programs.plan.width))))
         if clock < 0 and live > 1 and (programs.kept.tile_step_seconds is None or programs.signature.irregular):
-            return 2  # to time them, or a time limit could all go to the first tiles
+            return 2  # a short round to time them, or the first tiles could use up a time limit
         self._calm_rounds, self._live = self._calm_rounds + 1 if live > 0.95 * self._live else 0, live
         signature, width = programs.signature, programs.plan.width
         tiles = -(-live // width)
@@ -101,7 +104,7 @@ class Pace:
         parking = _parking_seconds(programs, live)
         steps = (max(ROUND, 30 * parking) if live > 1 else CALL) / step
         if signature.problem.stop and width > 1 and tiles > workers:
-            # Packing often wastes time on the host, and packing seldom wastes it on runs that have ended.
+            # Frequent repacking wastes time on the host, and rare repacking wastes it on runs that have ended.
             cost = parking / step
             balanced = max(2 * cost, math.sqrt(4 * cost * max(clock, 0)), clock / 4, 8)
             steps = min(steps, balanced * 2 ** min(self._calm_rounds, 20))

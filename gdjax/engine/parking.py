@@ -1,4 +1,4 @@
-"""Where runs wait between calls, and how they are packed into slabs."""
+"""The stores in which runs are parked between calls, and the packing of runs into tile sets."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gdjax.pytree import PyTree
 
 
 class TileSet:
-    """The runs that one compiled call takes: a line of row numbers for each tile."""
+    """The runs that one compiled call advances. `tiles[i]` holds the row numbers of the runs in tile i."""
 
     def __init__(self, tiles: np.ndarray, plan: Plan) -> None:
         self.tiles, self.rows, self.plan = tiles, tiles.ravel(), plan
@@ -26,13 +26,16 @@ class TileSet:
         return packed.reshape((*leading, *values.shape[1:]))
 
     def unpack(self, array: Any) -> np.ndarray:
-        """One entry for each of `rows`."""
+        """A program's output on the host, with one entry for each of `rows`."""
         leading = self.plan.leading()
         return np.asarray(array).reshape(math.prod(leading), *array.shape[len(leading) :])[: len(self.rows)]
 
 
 def tile_sets_of(rows: np.ndarray, cohort: int, plan: Plan, workers: int) -> list[TileSet]:
-    """`rows`, which are sorted, in equal slabs. A part-filled tile repeats its last run, which changes no result."""
+    """Packs the sorted `rows` into equal tile sets.
+
+    A part-filled tile repeats its last run, which changes no result.
+    """
     firsts = np.flatnonzero(np.diff(rows // cohort, prepend=-1)) if plan.shares else np.zeros(1, int)
     ends = np.append(firsts[1:], len(rows))
     counts = -(-(ends - firsts) // plan.width)
@@ -56,7 +59,7 @@ class HostStore:
         return self.treedef.unflatten(self._typed(self.leaves))
 
     def columns(self) -> list[np.ndarray]:
-        """The leaves as host arrays with one entry a run. Writing to them changes the table."""
+        """The leaves as host arrays with one entry a run. Writing to them changes the store."""
         return self.leaves
 
     def take(self, tile_set: TileSet) -> list[Any]:
@@ -103,7 +106,7 @@ def _is_key(like: Any) -> bool:
 
 
 def _as_items(array: np.ndarray) -> np.ndarray:
-    """Each row as one opaque item, which NumPy scatters several times faster."""
+    """A view with each row as one opaque item, which NumPy scatters several times faster."""
     if array.ndim == 1 or not array.size:
         return array
     return array.reshape(len(array), -1).view(f"V{array.nbytes // len(array)}")[:, 0]

@@ -1,4 +1,4 @@
-"""The progress bar, which appears only on long calls that someone is watching."""
+"""The progress bar, which by default appears only on long calls in a terminal or a notebook."""
 
 from __future__ import annotations
 

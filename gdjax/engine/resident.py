@@ -1,4 +1,4 @@
-"""Rounds for runs whose data is on the device: each slab goes its own way, on whichever worker is free."""
+"""Rounds for runs whose data is on the device: each tile set advances independently, on any free worker."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Dispatch = Callable[[Sequence[Task]], None]
 
 
 class Segment(NamedTuple):
-    """Some runs of a fleet, and the steps that they take in this round."""
+    """Runs of one group that are at the same step, `clock`, and advance to `until` in this round."""
 
     item: WorkItem
     rows: np.ndarray
@@ -27,7 +27,7 @@ class Segment(NamedTuple):
 
 
 def advance(items: Sequence[WorkItem], dispatch: Dispatch) -> bool:
-    """Takes the runs some way toward their limits. Returns whether any had a way to go."""
+    """Advances the runs by one round toward their limits. Returns whether there was any work to do."""
     segments, tasks = [segment for item in items for segment in _segments(item)], []
     packed = [segment.item.group.tile_sets(segment.rows) for segment in segments]
     tiles = sum(len(tile_set.tiles) for tile_sets in packed for tile_set in tile_sets)
@@ -62,7 +62,8 @@ def _segments(item: WorkItem) -> list[Segment]:
         return [Segment(item, rows, earliest, until)]
     starts, counts = np.unique(clocks[clocks < until], return_counts=True)
     ends = np.full(len(starts), until)
-    # Runs that go on after a test stand at many steps. Those too few for a tile first join up, pair by pair.
+    # Runs that resume after a test are at many different steps. Sets too small for a tile first merge in pairs: the
+    # earlier advances to the step of the later.
     few = np.flatnonzero((2 * counts <= group.plan.width) & (starts >= 0))
     if len(few) > 1:
         ends[few] = starts[few]
@@ -72,13 +73,13 @@ def _segments(item: WorkItem) -> list[Segment]:
 
 
 def _advance(item: WorkItem, tile_set: TileSet, clock: int, until: int, turn: int, device: Any) -> Task | None:
-    """Takes a turn of so many steps, and returns the task that takes the next."""
+    """Advances a tile set by at most `turn` steps, and returns the task for its next turn, if any."""
     if clock >= 0 and item.halted():
         return None
     loaded = LoadedTiles(item.group, tile_set, clock).load(device)
     loaded.advance(min(until, clock + turn), item.halted)
     loaded.park()
-    if item.group.stages.finalize and loaded.clock == item.limit:  # spares unparking them only for that
+    if item.group.stages.finalize and loaded.clock == item.limit:  # saves loading them again to measure them
         _measure(loaded)
     goes_on = loaded.clock < until and not loaded.status.all()
     return functools.partial(_advance, item, tile_set, loaded.clock, until, turn) if goes_on else None

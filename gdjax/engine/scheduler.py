@@ -1,4 +1,4 @@
-"""The one scheduler: advance these runs to step k. Rungs, checkpoints and exchanges are only its boundaries."""
+"""The scheduler, which advances runs to a given step. Rungs, checkpoints and exchanges happen between rounds."""
 
 from __future__ import annotations
 
@@ -25,17 +25,17 @@ from gdjax.engine.progress import Progress
 from gdjax.engine.workers import Task
 from gdjax.run.status import Status
 
-EXCHANGE_SECONDS = 10.0  # between processes, after which the live runs are dealt out afresh
+EXCHANGE_SECONDS = 10.0  # between processes, after which the live runs are assigned afresh
 
 
 class Rung(NamedTuple):
-    limits: Sequence[int]  # a step for each fleet
-    # May prune runs or recall them, once every run has been measured there. True asks for the same rung again.
+    limits: Sequence[int]  # a step for each group
+    # May prune or resume runs, once every run has been measured at its limit. True repeats the rung.
     act: Callable[[Sequence[RunGroup]], bool | None]
 
 
 class Store(Protocol):
-    """Where the runs are kept between calls."""
+    """What the scheduler needs of a checkpoint."""
 
     every: float  # seconds between saves
 
@@ -46,7 +46,7 @@ class Store(Protocol):
 
 
 def advance_alone(group: RunGroup) -> None:
-    """Takes a fleet to its budget within this process, and does not measure it there."""
+    """Advances a group to its budget within this process, and does not finalize it."""
     scheduler = Scheduler([group], Hosts([]), time.monotonic(), Progress([group], False, 1))
     with scheduler._prepared():
         scheduler._advance([group.job.budget])
@@ -58,14 +58,14 @@ class Scheduler:
         self.halts = [0] * len(groups)  # the status of runs that were stopped from outside; all processes agree on it
         self._started, self._interrupted = started, False
         self._terminating = False  # a SIGTERM waits for the runs to be saved
-        self._sigterm_handler: Any = None  # the one that was set before
+        self._sigterm_handler: Any = None  # the handler that was set before
         self._progress = progress
         self._store: Store | None = None
         self._rungs_passed = 0
         self._copies: dict[Any, Any] = {}
 
     def run(self, rungs: Sequence[Rung] = (), store: Store | None = None) -> None:
-        """Takes every run to its end, or as far as time and Ctrl-C allow, and measures it there."""
+        """Advances every run to its end, or as far as time and Ctrl-C allow, and measures it there."""
         self._store, self._rungs_passed = store, store.recall(self.groups) if store else 0
         with self._prepared(), contextlib.ExitStack() as stack:
             if store:
@@ -75,7 +75,7 @@ class Scheduler:
             try:
                 self._climb(rungs)
             except SourceError:
-                if store and self.hosts.size == 1:  # the parked runs are sound
+                if store and self.hosts.size == 1:  # the parked state is still valid
                     store.save(self.groups, self._rungs_passed)
                 raise
             if store:
@@ -95,7 +95,7 @@ class Scheduler:
 
     def _save(self, store: Store) -> None:
         store.save(self.groups, self._rungs_passed)
-        self.hosts.gathered(b"")  # a process that ends takes the others with it, so all wait for the one that writes
+        self.hosts.gathered(b"")  # a process that exits ends the others, so all wait for the one that writes
 
     def _climb(self, rungs: Sequence[Rung]) -> None:
         while self._rungs_passed < len(rungs):
@@ -119,7 +119,7 @@ class Scheduler:
             future.result()
 
     def _advance(self, limits: Sequence[int]) -> bool:
-        """Whether every live run reached its limit."""
+        """Advances the runs to `limits`, one for each group. Returns whether every live run reached its limit."""
         period = min(
             self._store.every if self._store else math.inf, EXCHANGE_SECONDS if self.hosts.size > 1 else math.inf
         )
@@ -178,7 +178,7 @@ class Scheduler:
 
     @contextlib.contextmanager
     def _deferring_termination(self) -> Iterator[None]:
-        """SIGTERM lets the runs be parked and saved, and then does what it would have done."""
+        """Defers SIGTERM until the runs are parked and saved, and then raises it for the previous handler."""
         previous = self._sigterm_handler = signal.getsignal(signal.SIGTERM)
         if threading.current_thread() is not threading.main_thread() or previous in (signal.SIG_IGN, None):
             yield
@@ -195,7 +195,7 @@ class Scheduler:
         self._terminating = True
 
     def _pass_on_termination(self) -> None:
-        """Returns only if the user's own handler does, and the call then goes on."""
+        """Raises a deferred SIGTERM. It returns only if the user's own handler does, and the call then goes on."""
         if self._terminating:
             self._terminating = False
             signal.signal(signal.SIGTERM, self._sigterm_handler)

@@ -1,4 +1,4 @@
-"""Rounds for runs whose data is streamed: all those that share an order take each block together."""
+"""Rounds for runs whose data is streamed: runs that share a batch order take each block together."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 def advance(items: Sequence[WorkItem], dispatch: Dispatch) -> bool:
-    """Takes the runs some way toward their limits. Returns whether any had a way to go."""
+    """Advances the runs by one round toward their limits. Returns whether there was any work to do."""
     behind = [e._replace(mine=e.behind) for e in items]
     behind = [item for item in behind if item.mine.any()]
     for sharing in _grouped(behind, lambda item: (id(item.group.job.source), item.group.job.order)):
@@ -51,10 +51,10 @@ def finalize(items: Sequence[WorkItem], dispatch: Dispatch) -> None:
 
 
 def _advance_together(items: Sequence[WorkItem], dispatch: Dispatch) -> None:
-    """Takes the runs that lag most through some blocks, or some full-batch steps."""
+    """Advances the runs at the earliest step through some blocks, or some full-batch steps."""
     job, deadline = items[0].group.job, time.monotonic() + pacing.ROUND
     clock, offset = min(int(e.group.clock[e.mine].min()) for e in items), int(job.problem.offset)
-    # Runs that go on after a test stop at the next that are ahead of them, so that they then share their passes.
+    # Runs that resume after a test stop where they catch up with others, so that they then share their passes.
     ahead = np.concatenate([e.group.clock[e.mine & (e.group.clock > clock)] for e in items])
     items = [e._replace(limit=int(ahead.min(initial=e.limit))) for e in items]
     tile_sets = [
@@ -114,13 +114,13 @@ def _measured(loaded_sets: Sequence[LoadedTiles], dispatch: Dispatch) -> list[An
 
 
 def _add_up(loaded_sets: Sequence[LoadedTiles], stage_of: Callable[[LoadedTiles], Any], dispatch: Dispatch) -> None:
-    """One pass over the data gives every voyage the totals that its stage takes."""
+    """Makes one pass over the data, and gives each loaded tile set the totals that its stage needs."""
     wanting = [loaded for loaded in loaded_sets if stage_of(loaded).totals]
     for group in _grouped(wanting, lambda loaded: (id(loaded.group.job.source), loaded.group.job.pass_order)):
         job, workers = group[0].group.job, group[0].group.workers
         assert job.source is not None
         accumulators = [PassAccumulator(loaded, stage_of(loaded).totals) for loaded in group]
-        # Cores that no voyage would use take further blocks.
+        # Cores that no tile set would use take further blocks.
         blocks, at_once = job.source.blocks(job.pass_order), max(1, workers.lanes.count(group[0].device) // len(group))
         while wave := [(row, _copies(block, group)) for row, block in itertools.islice(blocks, at_once)]:
             dispatch([t.task(row, rows_of(c[t.device]), c[t.device]) for row, c in wave for t in accumulators])
@@ -131,7 +131,7 @@ def _add_up(loaded_sets: Sequence[LoadedTiles], stage_of: Callable[[LoadedTiles]
 
 
 def _load_all(loaded_sets: list[LoadedTiles]) -> list[LoadedTiles]:
-    """Each stays on one device for the whole round."""
+    """Loads the tile sets onto the devices, round-robin. Each stays on its device for the whole round."""
     return [v.load(v.group.workers.lanes[index % len(v.group.workers.lanes)]) for index, v in enumerate(loaded_sets)]
 
 

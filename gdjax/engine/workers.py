@@ -13,13 +13,13 @@ import jax
 
 from gdjax.compile.hardware import Hardware, hardware_of, threads
 
-Task = Callable[[Any], "Task | None"]  # is given the device to run on, and may return what is left of it
+Task = Callable[[Any], "Task | None"]  # takes the device to run on, and may return a follow-up task
 
 
 class Workers(NamedTuple):
     devices: tuple[Any, ...]
-    sharded: bool = False  # one run spans all the devices, so its arrays say where they live
-    agreed: Hardware | None = None  # what plans are made for, when several processes must make the same ones
+    sharded: bool = False  # one run spans all the devices, and its arrays' shardings place it
+    agreed: Hardware | None = None  # the hardware to plan for, when several processes must make the same plans
 
     @property
     def hardware(self) -> Hardware:
@@ -68,6 +68,6 @@ def _work_through(pending: collections.deque[Task], device: Any, abandoned: Call
 
 @contextlib.contextmanager
 def undebugged() -> Iterator[None]:
-    """Runs hold NaN and infinity on purpose, and are always compiled, so JAX's debugging switches must be off."""
+    """Turns JAX's debugging switches off, since runs hold NaN and infinity on purpose and are always compiled."""
     with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
         yield

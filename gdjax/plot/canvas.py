@@ -29,7 +29,7 @@ def axes_or_new(ax: Axes | None) -> Axes:
 
 
 def literal(text: Any) -> str:
-    """A user's text, which matplotlib must neither typeset nor, for a leading underscore, hide."""
+    """A user's text, escaped so that matplotlib neither typesets it nor, for a leading underscore, hides it."""
     escaped = str(text).replace("$", r"\$")
     return " " + escaped if escaped.startswith("_") else escaped
 
@@ -70,12 +70,12 @@ def label_ticks(axis: Any, labels: Sequence[Any] | np.ndarray, slant: bool = Fal
 
 
 def cross_height(row: int) -> float:
-    """As a share of the Axes' height."""
+    """The height of a row of crosses, as a share of the Axes' height."""
     return 0.98 - 0.03 * row
 
 
 def add_legend(ax: Axes, rows_of_crosses: int = 0, **options: Any) -> None:
-    """By default in the emptiest place below the rows of crosses, which it must not hide."""
+    """Adds a legend, by default in the emptiest place below the rows of crosses, which it must not hide."""
     if ax.get_legend_handles_labels()[0]:
         room = (0, 0, 1, cross_height(rows_of_crosses - 1) - 0.02 if rows_of_crosses else 1)
         ax.legend(**{"fontsize": "small", "loc": "best", "bbox_to_anchor": room, **options})

@@ -50,7 +50,7 @@ def curves(
         lines = line_axes(runs.coords, by, others(runs.coords, [], over))
         ranker = metric if runs.signs.get(metric) and metric != "loss" else None
         table, ylabel = pivot(runs, lines, ranker, over), value_label(runs, metric, lines, over)
-        # Starts and data sets are a sample, not rivals: the best of them would hide how the rest ended.
+        # Starts and data sets are a sample and do not compete: the best of them would hide how the rest ended.
         sample = (runs.coords.numbered | runs.coords.restarts).issuperset(lines)
         order = np.argsort(table.place)
         count = min(MAX_LINES, len(order))

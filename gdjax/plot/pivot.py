@@ -67,7 +67,7 @@ def others(coords: Coordinates, taken: Sequence[str], over: Names) -> list[str]:
 
 
 def line_axes(coords: Coordinates, by: Names, free: list[str]) -> list[str]:
-    """The axes that get a line for each value. Unasked, all that are free, or if that is too many their kinds."""
+    """The axes that get a line for each value: by default all that are free, or if too many the categorical ones."""
     if by is not None:
         return [by] if isinstance(by, str) else list(by)
     few = len(np.unique(coords.families(free))) <= LEGEND_ENTRIES

@@ -142,7 +142,7 @@ def _draw_line(ax: Axes, x: np.ndarray, table: Pivot, own: np.ndarray, style: di
 
 
 def _fit_height(ax: Axes, table: Pivot, rows_of_crosses: int) -> None:
-    """On a log scale a band may reach below 0, so the means set the floor. Crosses get room above the data."""
+    """Sets the y limits, with room for crosses above. On a log scale a band may go below 0, so means set the bottom."""
     if canvas.is_wide(table.mean):
         ax.set_yscale("log")
         positive = table.mean[table.mean > 0]

@@ -1,1 +1,1 @@
-"""From a call's arguments and axes to checked, traced groups of runs."""
+"""From a call's arguments and axes to checked, traced jobs, and the coordinates of their runs."""

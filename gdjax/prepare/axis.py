@@ -78,7 +78,7 @@ class Axis(Deferred):
         return self
 
     def same_as(self, other: Axis) -> bool:
-        """One object, or the same plain values written out twice."""
+        """Whether they are one object, or the same plain values written out twice."""
         if self is other or not (self._is_plain and other._is_plain):
             return self is other
         return self.dim == other.dim and np.array_equal(self.labels, other.labels)
@@ -120,7 +120,7 @@ def _is_label(value: Any) -> bool:
 
 
 def _labels_for(entries: list[Any]) -> np.ndarray:
-    """The values themselves if they are plain, else their names if those tell them apart, else their places."""
+    """The labels: the values themselves if they are plain, else their names if those differ, else their indices."""
     plain = [entry.item() if getattr(entry, "shape", None) == () and not is_key(entry) else entry for entry in entries]
     if all(map(_is_label, plain)):
         return _as_labels(plain)

@@ -122,7 +122,7 @@ def _check_state(state: Any, rule: Rule, x: PyTree) -> None:
 
 
 def _can_pack(call: Call, rule: Rule, origin: Origin) -> bool:
-    """Whether nothing tells one leaf from another: no mask, term or matrix rule, no code of the user's, no sharding."""
+    """Whether the leaves may be packed into one vector: there is no mask, term, matrix rule, user code or sharding."""
     if has_user_code((rule, call.stop)) or _holds(rule, Term | Frozen | Grouped | Muon):
         return False
     return not any(

@@ -1,4 +1,4 @@
-"""The arguments of `minimize` and `sweep`, as two records: what to solve, and how to go about it."""
+"""The arguments of `minimize` and `sweep`, as two records: what to solve, and how to run it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from gdjax.storage.checkpoint import Checkpoint
 
 
 class Call(NamedTuple):
-    """What to solve. In a sweep, an `Axis` may stand anywhere in it; their order here is the table's."""
+    """What to solve.
+
+    In a sweep an `Axis` may stand anywhere in it, and the fields' order is that of the table's axes.
+    """
 
     loss: Any
     start: Any

@@ -92,7 +92,7 @@ class _Passes:
 
     call: Call
     rows: Rows
-    asked: int | None  # chunk_size
+    asked: int | None  # the user's chunk_size
     training: LossTracer
     reporting: LossTracer
 
@@ -133,7 +133,7 @@ class _Passes:
     def _prepared(
         self, data: PyTree, chunk: int | None, tracers: list[LossTracer], split: Any, streamed: bool
     ) -> int | None:
-        """`chunk` if `split` succeeds with it, and None if the rows are taken whole instead."""
+        """Traces a pass. Returns `chunk` if `split` succeeds with it, and None if the rows are taken whole instead."""
         if chunk is not None and chunk < rows_of(data):
             before = [(dict(tracer.traces), dict(tracer.splits)) for tracer in tracers]
             try:
@@ -150,7 +150,7 @@ class _Passes:
         return chunk
 
     def _averaged(self, data: PyTree, chunk: int, tracers: list[LossTracer], reason: str) -> int:
-        """A minibatch run may ask for the mean of its chunks' losses where the loss of all the rows is out of reach."""
+        """Falls back to combining the chunks' losses, which a minibatch run may ask for if the rows are too many."""
         sampler, reduction = self.rows.sampler, self.call.reduction
         fault = f"The loss {reason}, so it needs all {rows_of(data):,} rows at once, and they are too many."
         if sampler is None:
@@ -183,7 +183,7 @@ def _fits_whole(tracer: LossTracer, data: PyTree, streamed: bool) -> bool:
 
 
 def _cached_chunk(data: PyTree, chunk: int, x: PyTree) -> int:
-    """A small model's pass is bound by reading its rows, which is quicker if a chunk stays in a core's cache."""
+    """The chunk size, reduced to fit a core's cache for a small model, whose pass is bound by reading its rows."""
     if jax.default_backend() != "cpu" or tree_bytes(x) > CACHE_BYTES // 64:
         return chunk
     # XLA would split the copy of a larger chunk over cores, which costs more than it saves.
@@ -195,7 +195,7 @@ def _pass_rows(data: PyTree, batch_size: int, tracer: LossTracer) -> int:
     leaves, code, x = jax.tree.leaves(one_run(data)), tracer.first.code, tracer.call_shapes.x
     rows = min(PASS_ROWS, PASS_ENTRIES // max(1, sum(math.prod(leaf.shape[1:]) for leaf in leaves)))
     if jax.default_backend() == "cpu":
-        # What the loss makes of them should stay in the cache, unless large weights would then be read too often.
+        # The loss's intermediate values should fit the cache, unless large weights would then be read too often.
         batch = [var for var, source in zip(code.arguments, tracer.sources) if source == "rows"]
         scratch = Cost().add(code.jaxpr, code.flags(batch)).scratch
         rows = min(rows, max(2 * CACHE_BYTES, 4 * tree_bytes(x)) * batch_size // max(1, scratch))

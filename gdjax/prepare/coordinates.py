@@ -1,4 +1,4 @@
-"""Where each run of a sweep stands on each axis."""
+"""The label of each run of a sweep on each axis."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Coordinates(Mapping[str, np.ndarray]):
 
     @classmethod
     def of(cls, cells: Sequence[Cell], jobs: Sequence[Job]) -> Coordinates:
-        """For the runs of each job in turn."""
+        """The coordinates of the runs of each job in turn."""
         labels, codes, dims = {}, {}, {}
         for name in sorted(dict.fromkeys(name for cell in cells for name in cell.axes), key="seed".__eq__):
             axes = {id(axis): axis for cell in cells if (axis := cell.axes.get(name)) is not None}
@@ -99,14 +99,14 @@ class Coordinates(Mapping[str, np.ndarray]):
         return distinct, lookup[codes]
 
     def is_quantity(self, name: str) -> bool:
-        """Whether an axis's labels are sizes, so that one can lie beyond another."""
+        """Whether an axis's labels are ordered quantities, so that one can lie beyond another."""
         return self.labels[name].dtype.kind in "iuf" and name not in self.numbered
 
     def varying(self) -> list[str]:
         return [name for name, codes in self.codes.items() if self.runs and np.ptp(codes)]
 
     def kinds(self) -> list[str]:
-        """The axes that vary and choose between things, such as rules, and not between sizes or draws."""
+        """The axes that vary and are categorical, such as rules: neither quantities nor numbered draws."""
         return [name for name in self.varying() if not self.is_quantity(name) and name not in self.numbered]
 
     def families(self, names: Sequence[str]) -> np.ndarray:
@@ -159,7 +159,7 @@ def _is_numbered(axis: Axis) -> bool:
 
 
 def plain(label: Any) -> Any:
-    """As a Python value. A float32 becomes its shortest decimal, so that 0.01 reads 0.01."""
+    """A label as a Python value. A float32 becomes its shortest decimal, so that 0.01 reads 0.01."""
     if isinstance(label, np.floating):
         return float(str(label))
     return label.item() if isinstance(label, np.generic) else label

@@ -1,4 +1,4 @@
-"""Expands a call's axes into cells: groups of runs that differ only in numbers."""
+"""Expands a call's axes into cells: sets of runs that differ only in numbers, each of which becomes a job."""
 
 from __future__ import annotations
 
@@ -127,7 +127,7 @@ def _stacked_examples(axis: Axis) -> list[Any]:
 
 
 def _example(stack: Any, axis: Axis) -> Any:
-    """An axis of plain numbers stands for Python numbers, but a start's floats keep their dtype."""
+    """One value of a stack. An axis of plain numbers gives a Python number, but a start's floats keep their dtype."""
     plain = stack is axis.labels and stack.dtype in (bool, np.int32, np.int64, np.float32, np.float64)
     return stack[0].item() if plain else stack[0]
 

@@ -100,7 +100,7 @@ def trace_start(draw: Callable[..., PyTree], key: Any) -> tuple[Traced, Partitio
 
 
 def split_start(partition: Partition, start: PyTree) -> tuple[PyTree, list[Any]]:
-    """What trains, and the arrays that ride along."""
+    """The trainable arrays of a start, and its buffers."""
 
     def buffer(leaf: Any) -> Any:
         if isinstance(leaf, Column):
@@ -112,7 +112,7 @@ def split_start(partition: Partition, start: PyTree) -> tuple[PyTree, list[Any]]
 
 
 def scalar_loss(loss: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[Any, PyTree]]:
-    """`loss` as a function that returns (value, aux), and says so if it returns anything else."""
+    """`loss` as a function that returns (value, aux), and raises if `loss` returns anything else."""
 
     def checked(*args: Any, **keywords: Any) -> tuple[Any, PyTree]:
         output = loss(*args, **keywords)
@@ -130,7 +130,7 @@ def scalar_loss(loss: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[
 
 
 def trace_metric(name: str, metric: Callable[..., Any], call_shapes: CallShapes, data: PyTree) -> Traced:
-    """A metric is given only those of the loss's keywords that it names."""
+    """Traces a metric, which is given only those of the loss's keywords that it names."""
     parameters = inspect.signature(metric).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 

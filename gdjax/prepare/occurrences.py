@@ -36,7 +36,7 @@ ROLES |= dict.fromkeys(("rule", "stop", "seed"), Role.NUMBER)
 class Occurrence(NamedTuple):
     axis: Axis
     role: Role
-    put: Callable[[Any], Any]  # the whole, with this in the axis's place
+    put: Callable[[Any], Any]  # returns the whole tree, with its argument in the axis's place
     in_penalty: bool = False
     argument: str = ""
 

@@ -1,4 +1,4 @@
-"""What a table remembers of the call that made it."""
+"""The record that a table keeps of the call that made it, from which its jobs can be made again."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ class Recipe:
         return _versions()
 
     def _limits(self, again: Mapping[str, Any], jobs: list[Job]) -> list[tuple[int, float]]:
-        """Those that the sweep had, which no digest covers. `jobs` are what `again` gives."""
+        """The sweep's original budgets and time limits, which no digest covers. `jobs` are what `again` gives."""
         original = {name: getattr(self.call, name) for name in LIMITS if name in again and name not in self.missing}
         return _limits(jobs_of(self.call._replace(**{**again, **original}))[1] if original else jobs)
 

@@ -29,7 +29,7 @@ COMPARISONS = ("sub", "gather", "take_along_axis")
 class Measure(NamedTuple):
     operations: tuple[str, ...]
     shapes: Hashable  # of its inputs
-    fingerprint: Hashable  # which follows the shapes, and so compares only where those are the same
+    fingerprint: Hashable  # depends on the shapes, and so compares only where those are the same
     leaves: list[Any]  # the data and numbers that it reads
 
 

@@ -35,7 +35,7 @@ def one_of(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
 
 
 def sampler_of(call: Call, rows: int | None) -> Sampler | None:
-    """None if every step uses all the data."""
+    """The minibatch sampler, or None if every step uses all the data."""
     sampling, size = one_of("sampling", call.sampling, SAMPLINGS), optional_count(call, "batch_size")
     if rows is None:
         for name in ("batch_size", "epochs", "chunk_size", "val_data"):
@@ -132,7 +132,7 @@ def check_interval(call: Call, sampler: Sampler | None, rule: Rule) -> int:
 
 
 def rngs_of(call: Call, uses: Mapping[str, bool]) -> RngStreams | None:
-    """`uses` tells which sources of randomness the call has."""
+    """The run's random streams, or None. `uses` tells which sources of randomness the call has."""
     if call.key is None and (used := [name for name, flag in uses.items() if flag]):
         raise ValueError(f"{used[0]} is random, so a key is needed. Pass key=jax.random.key(0).")
     if call.key is None:

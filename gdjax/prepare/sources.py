@@ -1,4 +1,4 @@
-"""Takes in a call's data: as a source to stream, or as clean arrays."""
+"""Prepares a call's data: as a source to stream, or as checked arrays."""
 
 from __future__ import annotations
 
@@ -69,14 +69,14 @@ def clean_data(call: Call) -> tuple[PyTree, PyTree, int | None]:
 
 
 def collected(tree: PyTree) -> PyTree:
-    """`tree` itself, unless it holds lazy frames or Arrow arrays."""
+    """`tree` with its lazy frames and Arrow arrays read into memory, or `tree` itself if it has none."""
     leaves, treedef = jax.tree.flatten(tree, lambda node: is_listed_array(node) or _yields_batches(node))
     shaped = [with_shape(leaf) for leaf in leaves]
     return tree if all(map(operator.is_, leaves, shaped)) else treedef.unflatten(shaped)
 
 
 def _as_dict(data: Any) -> Any:
-    """For a mapping that is no pytree, such as an .npz file."""
+    """A dict in place of a mapping that is no pytree, such as an .npz file."""
     return dict(data) if isinstance(data, Mapping) and not jax.tree_util.is_tree_node(type(data)) else data
 
 

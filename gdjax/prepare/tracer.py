@@ -18,7 +18,7 @@ from gdjax.split.statistics import RowFunction
 
 
 class LossTracer:
-    """`batch` is the first shape that `function` is called on. Data is given by its shapes throughout."""
+    """The traces of one loss. `batch` is the first shape that `function` is called on. Data is given by its shapes."""
 
     def __init__(self, function: Callable[..., Any], call_shapes: CallShapes, batch: PyTree) -> None:
         self.function, self.call_shapes = function, call_shapes
@@ -36,7 +36,7 @@ class LossTracer:
 
     def traced(self, batch: PyTree) -> Traced:
         if (name := batch_name(batch)) not in self.called:
-            # One shape shows an edited derivative.
+            # Differentiating one shape is enough to detect an edited custom derivative.
             differentiated = not self.called or self.first.gradient is not None
             try:
                 self.called[name] = self.call_shapes.trace(self.function, batch, differentiated)

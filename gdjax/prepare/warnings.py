@@ -1,4 +1,4 @@
-"""Warns of slips in a loss that would give a wrong answer with no other sign."""
+"""Warns of mistakes in a loss that would give a wrong answer with no other sign."""
 
 from __future__ import annotations
 

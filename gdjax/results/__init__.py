@@ -1,1 +1,1 @@
-"""Executes groups of runs, and holds what became of them."""
+"""Executes run groups, and holds their results: `Runs`, its summary, frames, minima, reruns and saving."""

@@ -1,4 +1,4 @@
-"""Hands jobs to the engine, and returns what became of them."""
+"""Runs the scheduler over run groups, and collects their results."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ T = TypeVar("T")
 
 
 class Executed(NamedTuple):
-    results: list[Result]  # one for each fleet
+    results: list[Result]  # one for each group
     interrupted: bool
 
     def deliver(self, answer: T) -> T:
-        """`answer`, unless Ctrl-C was pressed: then it goes with the exception."""
+        """Returns `answer`, or after Ctrl-C raises `KeyboardInterrupt` with it as `.partial`."""
         if not self.interrupted:
             return answer
         error: Any = KeyboardInterrupt("The work so far is in this exception's .partial.")

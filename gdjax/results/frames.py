@@ -39,7 +39,7 @@ def history_frame(table: Table, params: bool) -> pandas.DataFrame:
 
 
 def _axes(table: Table, values: dict[str, Any]) -> dict[str, np.ndarray]:
-    """An axis named like a measured column, as a budget "steps" is, gives way to it."""
+    """A column for each axis. One named like a measured column, as a budget "steps" is, gets the suffix "_axis"."""
     columns: dict[str, np.ndarray] = {}
     for name, labels in table.coords.items():
         free = name
@@ -66,7 +66,7 @@ def _entries(params: PyTree, leading: int) -> dict[str, np.ndarray]:
 
 
 def _plain(array: np.ndarray) -> np.ndarray:
-    """pandas does not know bfloat16, and half-knows float16."""
+    """Widens 16-bit floats, since pandas lacks bfloat16 and supports float16 only in part."""
     narrow = array.itemsize < 4 and jax.numpy.issubdtype(array.dtype, np.floating)
     return array.astype(np.float32) if narrow else array
 

@@ -21,7 +21,7 @@ from gdjax.run.status import RUNNING
 
 
 class Layout(NamedTuple):
-    """How one group of runs was made."""
+    """The plan, history spacing and step limits with which a group of runs was made."""
 
     plan: Plan
     spacing: Spacing

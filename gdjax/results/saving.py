@@ -53,7 +53,7 @@ def load_table(path: FilePath, like: Any) -> tuple[Any, ...]:
 
 
 def _stored(part: Part, rows: np.ndarray) -> StoredPart:
-    """Only the chosen rows, so that a small selection makes a small file."""
+    """A part as stored: only the chosen rows, so that a small selection makes a small file."""
     layout, whole = part.layout, len(rows) == len(part.result.loss)
     in_job = None if whole and part.rows is None else part.in_job(rows)
     result = part.result if whole else rows_at(part.result, rows)
@@ -61,7 +61,7 @@ def _stored(part: Part, rows: np.ndarray) -> StoredPart:
 
 
 def _templates_of(like: Any) -> list[Template]:
-    """From anything that can be a sweep's start: parameters, a function that draws them, or an axis of either."""
+    """The templates for any start of a sweep: parameters, a function that draws them, or an axis of either."""
     if isinstance(like, Axis):
         entries = [like.entry(0)] if like.entries is None else like.entries
         return [template for entry in entries for template in _templates_of(entry)]

@@ -1,4 +1,4 @@
-"""What a table says of itself when printed, with advice on what to try next. Nothing here compiles or raises."""
+"""A table's printed summary, with advice on what to try next. Nothing here compiles or raises."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gdjax.search.ranking import standings as standings_of
 FAMILIES = 6  # kinds of run whose failures are described one by one, at most
 LEADERS = 5  # settings in a notebook's table
 NAMED = 5  # data sets that are listed for one ending
-SELDOM = 3  # finds of the best minimum, below which a lower one may well have been missed
+SELDOM = 3  # runs that reach the best minimum, below which a lower one may well have been missed
 
 
 def summary_lines(table: Table) -> list[str]:
@@ -64,7 +64,7 @@ def _duration(seconds: float) -> str:
 
 
 def _data_sets(coords: Coordinates) -> bool:
-    """Whether the runs are fits to numbered data sets, as in a bootstrap, and so are not rivals."""
+    """Whether the runs are fits to numbered data sets, as in a bootstrap, and so do not compete."""
     return bool(objective_axis(coords, ())) and coords.numbered.issuperset(coords.varying())
 
 
@@ -105,7 +105,7 @@ def _threshold(coords: Coordinates, failed: np.ndarray) -> list[str]:
 
 
 def _averaged(coords: Coordinates) -> list[str]:
-    """Seeds are averaged over, unless there is nothing else to compare."""
+    """The axes to average over: the seeds, unless there is nothing else to compare."""
     seeds = coords.named("seed")
     return seeds if set(coords.varying()) - set(seeds) else []
 
@@ -190,7 +190,10 @@ def _edge(coords: Coordinates, standings: Standings, name: str) -> str:
 
 
 def typical_fall(table: Table, lowest: float) -> float:
-    """Near a loss of 0 only the size of the first losses says what is small. At most 1, since starts may be steep."""
+    """The median fall from a first loss to `lowest`, which sets the scale of a loss near 0.
+
+    It is at most 1, since starts may be steep.
+    """
     histories = (part.result.history for part in table._parts)
     firsts = [np.ravel(history["loss"][:1000, 0]) for history in histories if "loss" in history]
     falls = np.concatenate([[], *firsts]) - lowest

@@ -245,7 +245,7 @@ def _spoilt(status: Any, val_loss: Any) -> Any:
 
 
 def _on_device(leaf: Any) -> Any:
-    """A float64 array stays in NumPy while JAX would round it to 32 bits."""
+    """A leaf as a JAX array. A float64 array stays in NumPy while JAX would round it to 32 bits."""
     fits = isinstance(leaf, np.ndarray | np.number) and jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
     return jax.numpy.array(leaf) if fits else leaf
 

@@ -14,7 +14,7 @@ def counted(count: int, one: str, many: str | None = None) -> str:
 
 
 def format_labels(labels: Mapping[str, Any], names: Sequence[str]) -> str:
-    """A run's labels on these axes, as in "adam, lr=0.1": a word speaks for itself."""
+    """A run's labels on these axes, as in "adam, lr=0.1". A string label is shown without its axis's name."""
     present = (name for name in names if name in labels)
     return ", ".join(labels[n] if isinstance(labels[n], str) else format_coords({n: labels[n]}) for n in present)
 

@@ -1,4 +1,4 @@
-"""Update rules, schedules and wrappers."""
+"""Update rules, line searches, schedules, wrappers, constraints and penalties, and the bridge to optax."""
 
 from gdjax.rules import search
 from gdjax.rules.accelerated import FastGradient, OptimizedGradient

@@ -164,7 +164,7 @@ def counted(count: Array) -> Array:
 
 
 def uphill(grad: PyTree) -> PyTree:
-    """`jax.grad` returns the conjugate of the direction of steepest ascent."""
+    """The direction of steepest ascent, of which `jax.grad` returns the conjugate."""
     return jax.tree.map(lambda g: jnp.conj(g) if jnp.iscomplexobj(g) else jnp.asarray(g), grad)
 
 

@@ -106,7 +106,7 @@ class OptaxRule(PlainRule):
 
 
 class OptaxRuleWithValue(OptaxRule):
-    """One that showed its need of the loss only on the real parameters."""
+    """An optax rule whose need of the loss showed only on the real parameters."""
 
     @property
     def traits(self) -> Traits:

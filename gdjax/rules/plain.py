@@ -11,7 +11,7 @@ class PlainRule(Rule):
     """A descent method for smooth losses. Subclasses write `start` and `advance`.
 
     Under a term, `advance` is given the smallest subgradient of the whole objective, and its step is cut at the first
-    kink or wall, as in the orthant-wise method (Andrew and Gao 2007). That can rest only at the true optimum,
+    kink or bound, as in the orthant-wise method (Andrew and Gao 2007). That can rest only at the true optimum,
     however the rule scales its steps.
     """
 

@@ -1,4 +1,4 @@
-"""Wrappers that steady a noisy descent: one clips the gradients, and one averages the iterates."""
+"""Wrappers that stabilize a noisy descent: gradient clipping, and iterate averaging."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""One run, all pure: its problem, step, stopping, history and result."""
+"""One run as pure functions: its problem, step, loops, stopping, history and result; and `Job`, a set of such runs."""

@@ -22,7 +22,7 @@ def blown_up(loss: Any, first_loss: Any) -> Any:
 
 
 def failure_status(loss: Array, last_loss: Array, first_loss: Array, first: Array, noisy: bool) -> Array:
-    """Of a run whose loss or gradient is no longer finite. One batch's infinite loss may be the data's doing."""
+    """The status of a run whose loss or gradient is not finite. One batch's infinite loss may come from the data."""
     overflowed = blown_up(last_loss, first_loss) | (loss == -jnp.inf) | (blown_up(loss, first_loss) & (not noisy))
     return jnp.where(overflowed & ~first, Status.DIVERGED, Status.NONFINITE)
 

@@ -20,8 +20,10 @@ LAST_STEP = 2**31 - 2
 
 
 class Spacing(NamedTuple):
-    """Marks `stride` steps apart. With a `density`, the stride doubles after `2 * density` marks, and again after
-    each `density` more: runs that stop early and late both get a curve, and the count grows with log(budget).
+    """The marks, or steps at which history is recorded, `stride` steps apart.
+
+    With a `density`, the stride doubles after `2 * density` marks, and again after each `density` more: runs that stop
+    early and late both get a curve, and the count grows with log(budget).
     """
 
     stride: int
@@ -31,7 +33,7 @@ class Spacing(NamedTuple):
         return -(-budget // self.stride) + 1 if self.density is None else len(self.marks(budget))
 
     def marks(self, budget: int) -> np.ndarray:
-        """Up to the first that is at or past `budget`, so that a larger budget only adds to them."""
+        """The marks up to the first that is at or past `budget`, so that a larger budget only adds to them."""
         if self.density is None:
             return np.minimum(self.stride * np.arange(self.count(budget)), LAST_STEP).astype(np.int32)
         marks = _thinning_marks(self.stride, self.density)
@@ -68,7 +70,7 @@ def record(problem: Problem, run: RunState) -> dict[str, PyTree]:
 
 
 def restart_loss_sum(run: RunState, due: Array) -> RunState:
-    """A run that has ended keeps its tally, since its last point may be recorded later."""
+    """Resets `loss_sum` if `due`. A run that has ended keeps it, since its last point may be recorded later."""
     due = due & (run.status == RUNNING)
     due &= run.status >= RUNNING  # a paused run has not reached the mark
     return run.replace(loss_sum=tree_where(due, jax.tree.map(jnp.zeros_like, run.loss_sum), run.loss_sum))

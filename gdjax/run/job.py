@@ -1,4 +1,4 @@
-"""A group of runs that share one compiled program."""
+"""The runs that share one compiled program."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Job:
     choices: dict[str, np.ndarray]  # for each dimension of the sweep, the places along it that this job covers
     budget: int
     record_every: int | None  # None leaves the spacing to the engine
-    seconds: float  # that the whole call may last
+    seconds: float  # the time limit of the whole call
     source: Source | None = None  # of the data, if it is streamed
 
     @property
@@ -33,7 +33,7 @@ class Job:
 
     @functools.cached_property
     def cohort_dims(self) -> list[str]:
-        """Runs that agree on these dimensions see the same batches."""
+        """The dimensions that define cohorts. Runs that agree on them see the same batches."""
         problem, sampler = self.problem, self.problem.config.sampler
         drawn = sampler is not None and sampler.sampling != "ordered"
         return dims_of((problem.data, problem.val_data, problem.rngs if drawn else None))
@@ -54,7 +54,7 @@ class Job:
 
     @functools.cached_property
     def order(self) -> Order:
-        """In which the steps take streamed data."""
+        """The order in which the steps take streamed data."""
         sampler, rngs = self.problem.config.sampler, self.problem.rngs
         if sampler is None or rngs is None or sampler.sampling == "ordered":
             return Order(sampler) if sampler else self.pass_order
@@ -62,7 +62,7 @@ class Job:
 
     @functools.cached_property
     def pass_order(self) -> Order:
-        """In which a pass over all the streamed data takes it."""
+        """The order in which a full pass takes streamed data."""
         assert self.source is not None and self.problem.config.pass_chunk is not None
         return Order(Sampler(self.source.rows, min(self.source.rows, self.problem.config.pass_chunk), "ordered"), (0,))
 

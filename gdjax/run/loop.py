@@ -38,7 +38,7 @@ class Loop:
     fuse: Wrapper = unchanged  # compiles the innermost loop as one kernel
     gathered: int = 1  # steps whose batches are drawn at once
     rows_ahead: bool = True  # whether their rows are gathered then too, which pays for small batches
-    burst: int = 1  # steps between looks at whether any run is left; a look costs a GPU a trip to the host
+    burst: int = 1  # steps between tests of whether any run is left; each costs a GPU a trip to the host
     resumable: bool = False  # whether `until` may be only a pause, which must not cost a pass over the data
 
     def advance(self, run: RunState, clock: Array, until: Any, marks: Array, count: Any) -> tuple[Carry, PyTree]:
@@ -62,7 +62,7 @@ class Loop:
         return lax.fori_loop(0, count, to_mark, ((run, clock), self._blanks(run, len(marks))))
 
     def finish(self, run: RunState, budget: int, marks: np.ndarray) -> tuple[RunState, PyTree]:
-        """The whole of one run. Its test is outside the loop over marks, so that vmap tests all runs at once."""
+        """Takes one run to its end. The second-order test is outside the loop over marks, so vmap tests all at once."""
 
         def stretch(run: RunState, clock: Array) -> tuple[RunState, PyTree]:
             (run, _), records = self.advance(run, clock, budget, jnp.asarray(marks), len(marks))
@@ -199,7 +199,7 @@ class Loop:
         return jax.tree.map(lambda a: jnp.broadcast_to(a, (count, *a.shape)), self._blank(run))
 
     def _blank(self, run: RunState) -> PyTree:
-        """Shaped like a record, without tracing one."""
+        """A point of history filled with NaN, made without tracing `record`."""
 
         def blank(problem: Problem, run: RunState) -> PyTree:
             like = {"params": problem.config.partition.narrow(run.x)}

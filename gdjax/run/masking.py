@@ -1,4 +1,4 @@
-"""An update that may be called off, in the form that XLA can make in place."""
+"""A conditional update, in the form that XLA can make in place."""
 
 from __future__ import annotations
 

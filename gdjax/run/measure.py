@@ -23,7 +23,10 @@ def gradient_sizes(problem: Problem, x: PyTree, grad: PyTree) -> dict[str, Array
 
 
 def tested_loss(problem: Problem) -> Loss:
-    """`eval_args` that switch noise off apply to the gradient test. Others would make it test another problem."""
+    """The loss whose gradient is tested.
+
+    `eval_args` that switch noise off apply to it. Others do not, since they would make it another problem.
+    """
     return (problem.config.has_key and problem.reported_loss) or problem.loss
 
 

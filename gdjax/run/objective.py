@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
 
 
 def batch_name(batch: PyTree, rows: int | None = None) -> str:
-    """Tells batches of different shapes apart. `rows` stands in for the length of this one."""
+    """A name for the shapes and dtypes of a batch. `rows` stands in for its length."""
     return " ".join(f"{a.dtype.name}{(rows or a.shape[0], *a.shape[1:])}" for a in jax.tree.leaves(batch))
 
 
@@ -39,7 +39,7 @@ class Loss(Record):
     sum of the losses of its chunks.
     """
 
-    traces: dict[str, Traced]  # by `batch_name`: (x, riders, batch, args, key) -> (value, aux); and the splits' parts
+    traces: dict[str, Traced]  # by `batch_name`: (x, buffers, batch, args, key) -> (value, aux); and the splits' parts
     args: list[Any]
     reduction: str = static()
     splits: tuple[Split, ...] = static(())

@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
 
 
 def needs_final_pass(problem: Problem) -> bool:
-    """Whether `conclude` computes anything. If not, it can be applied to parked runs without compiling."""
+    """Whether `finalize` computes anything. If not, it can be applied to parked runs without compiling."""
     config = problem.config
     return (
         not problem.knows_loss or config.has_aux or len(config.signs) > 1 or bool(config.keep) or config.check_every > 1
@@ -47,7 +47,7 @@ def finalize(problem: Problem, run: RunState) -> Outcome:
 
 
 def last_reviewed(problem: Problem, run: RunState) -> RunState:
-    """After the check that a run gets if it ends between two. That may change its best point."""
+    """The run after the extra check that it gets if it ends between two checks. That may change its best point."""
     checks = problem.config.check_every > 1 and not problem.reviews_by_pass
     run = review(problem, run, last_review_due(problem, run)) if checks else run
     return run.replace(status=_untested(run.status))
@@ -64,7 +64,7 @@ def reported_names(problem: Problem) -> list[str]:
 
 
 def last_loss(problem: Problem, outcome: Outcome, run: RunState) -> Any:
-    """Where the run ended, even if it reports an earlier point. A noisy run knows only the loss that it reports."""
+    """The loss at the run's last point, even if it reports an earlier one. A noisy run knows only the reported loss."""
     return outcome.values["loss"] if run.best is None or problem.config.noisy else run.loss
 
 
@@ -77,7 +77,7 @@ def judged_status(problem: Problem, outcome: Outcome, run: RunState, first_loss:
 
 
 def reported_point(problem: Problem, run: RunState) -> tuple[PyTree, Array, Array | None]:
-    """The last point or the best, the status that it has earned, and the step of the best."""
+    """The last point or the best, the status that holds there, and the step of the best."""
     last = solution(problem, run)
     if run.best is None:
         return last, run.status, None
@@ -93,6 +93,6 @@ def reported_point(problem: Problem, run: RunState) -> tuple[PyTree, Array, Arra
 
 
 def _untested(status: Any) -> Any:
-    """What a run that still awaits its second-order test reports. Takes NumPy or JAX arrays."""
+    """The status to report for a run that still awaits its second-order test. Takes NumPy or JAX arrays."""
     xp = status.__array_namespace__()
     return xp.where(status == HALTED, int(Status.STALLED), xp.where(status == PAUSED, RUNNING, status))

@@ -38,7 +38,7 @@ class Packed(Record):
 
 @dataclasses.dataclass(frozen=True)
 class PackedPartition(Partition):
-    """A skeleton whose `x` is `Packed`."""
+    """A partition whose `x` is `Packed`."""
 
     shapes: tuple[tuple[int, ...], ...]
 
@@ -56,7 +56,7 @@ class PackedPartition(Partition):
 
 
 def with_packing(partition: Partition, x: PyTree) -> tuple[Partition, PyTree]:
-    """The skeleton to solve with and the shapes of its `x`: packed if the leaves are many, small and of one dtype."""
+    """The partition to solve with and the shapes of its `x`: packed if the leaves are many, small and of one dtype."""
     leaves, treedef = jax.tree.flatten(x)
     size, dtypes = (
         sum(leaf.size for leaf in leaves),

@@ -46,7 +46,7 @@ class Pass(NamedTuple):
 
 
 def for_step(problem: Problem, run: RunState, clock: Array) -> Pass:
-    """What the next full-batch step will ask for."""
+    """The pass that the next full-batch step needs."""
     return Pass(problem, move(problem, run, clock + 1).x, problem.inputs(run.buffers, clock + 1), problem.loss)
 
 

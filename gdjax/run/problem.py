@@ -42,13 +42,13 @@ class RngStreams(Record):
         return jax.random.fold_in(jax.random.fold_in(key, int(purpose)), self.seed)
 
     def order_word(self) -> Array:
-        """Names the batch order, by a hash that compiles much faster than jax.random."""
+        """The seed of the batch order, from a hash that compiles much faster than jax.random."""
         return fold(self.seed.astype(np.uint32) + np.uint32(Purpose.ORDER), *self.key_data)
 
 
 @dataclasses.dataclass(frozen=True)
 class StaticConfig:
-    """The choices that shape a run's program."""
+    """The static choices that shape a run's compiled program."""
 
     partition: Partition
     dtype: np.dtype  # of losses
@@ -108,7 +108,7 @@ class Problem(Record):
         return self.streamed and not self.knows_loss and not unknown.isdisjoint(self.config.needs)
 
     def batch_share(self, step: Array) -> Array:
-        """The part of the data that this step's batch is."""
+        """This step's batch as a fraction of the data."""
         sampler, dtype = self.config.sampler, self.config.dtype
         if sampler is None:
             return jnp.ones((), dtype)
@@ -116,7 +116,7 @@ class Problem(Record):
         return jnp.where(short, sampler.short_size, sampler.batch_size).astype(dtype) / sampler.rows
 
     def inputs(self, buffers: list[Array], step: Array | None = None) -> Inputs:
-        """For the loss at `step`, or with None for reports, which all share one key."""
+        """The loss's inputs at `step`, or with None those for reports, which all share one key."""
         if self.rngs is None or not self.config.has_key:
             return Inputs(buffers, None)
         if step is None:
@@ -127,6 +127,6 @@ class Problem(Record):
 class Origin(Record):
     """Where a run begins: given arrays, or a function that draws them."""
 
-    arrays: tuple[PyTree, list[Array]] | None  # (x, riders)
+    arrays: tuple[PyTree, list[Array]] | None  # (x, buffers)
     draw: Traced | None
     state: State | None

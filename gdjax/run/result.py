@@ -61,7 +61,7 @@ class Result(Record):
 
     @property
     def coords(self) -> dict[str, Any]:
-        """Where in its sweep this run stood."""
+        """This run's label on each axis of its sweep."""
         return self.remarks.coords
 
     @property

@@ -41,7 +41,10 @@ def linearized(function: Function, x: PyTree) -> tuple[PyTree, Function]:
 
 
 def scattered(index: Any, like: Array) -> Array:
-    """A fixed vector, with entries from -1 to 1, that has no pattern that a problem's symmetry could share."""
+    """A fixed pseudo-random vector with entries from -1 to 1.
+
+    It has no pattern that a problem's symmetry could share.
+    """
     places = jnp.arange(1, like.size + 1, dtype=like.dtype)
     return jnp.sin(places * (places % 97 + jnp.asarray(index).astype(like.dtype) + 2**0.5))
 

@@ -33,7 +33,7 @@ class Split(NamedTuple):
     combines: tuple[tuple[str, ...], ...]  # for each pass over the rows, how each of its statistics is combined
     joins: bool  # whether some of aux has an entry a row
     roles: tuple[Role, ...] | None  # of the statistics, if one pass can give the gradient
-    pullbacks: float  # that each chunk then takes; otherwise infinite
+    pullbacks: float  # the number that each chunk then takes; otherwise infinite
 
     @property
     def adds_up(self) -> bool:
@@ -137,7 +137,7 @@ class SplitLoss:
 
     @property
     def _statistics(self) -> list[Any]:
-        """The avals of those of a split with one pass."""
+        """The avals of the statistics, for a split with one pass."""
         arguments = self._traced("outer").code.arguments
         return [var.aval for var in arguments[len(arguments) - len(self.split.combines[0]) :]]
 

@@ -34,7 +34,8 @@ class Status(enum.IntEnum):
         return f"Status.{self.name}"
 
 
-# These never reach users. The last two await the second-order test, and if that fails go on or have stalled.
+# These never reach users. The last two await the second-order test. If it fails, a PAUSED run goes on, and a HALTED one
+# has stalled.
 RUNNING, PAUSED, HALTED = 0, -1, -2
 FAILED = (Status.DIVERGED, Status.NONFINITE)
 ADVICE = {

@@ -1,7 +1,7 @@
 """The one definition of a step, written for a single run.
 
-Step k updates the parameters (unless k is 0), evaluates the loss there, and judges what it found. So between
-steps a run's parameters, memory, gradient and loss all belong together, and it can be parked anywhere.
+Step k updates the parameters (unless k is 0), evaluates the loss there, and accepts or rejects the point. So between
+steps a run's parameters, optimizer state, gradient and loss all belong together, and it can be parked at any step.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from gdjax.run.problem import Origin, Problem, Purpose
 from gdjax.run.status import HALTED, PAUSED, RUNNING, Status
 from gdjax.run.stopping import DEFAULT_METRIC, Reading
 
-IDLE_STEPS = 32  # in a row that move no coordinate beyond rounding mean that precision has run out
+IDLE_STEPS = 32  # this many steps in a row that move no coordinate beyond rounding mean that precision has run out
 
 
 class Best(NamedTuple):
@@ -51,7 +51,7 @@ class RunState(Record):
     steps: Array
     status: Array
     idle: Array | None
-    stop_state: tuple[PyTree, ...]  # each criterion's memory
+    stop_state: tuple[PyTree, ...]  # each criterion's state
     trigger: Trigger | None  # of the second-order test
     best: Best | None
     loss_sum: tuple[Array, Array] | None  # the sum and weight of batch losses since the last history point
@@ -112,7 +112,7 @@ def evaluate(problem: Problem, x: PyTree, buffers: list[Array], batch: PyTree, s
 
 
 def accept(problem: Problem, run: RunState, value: Array, grad: PyTree, step: Array) -> RunState:
-    """Takes in the loss and gradient at `run.x`, and ends the run if they show that it failed or is done."""
+    """Accepts or rejects `run.x`, given its loss and gradient, and ends the run if it has failed or is done."""
     config, rule = problem.config, problem.rule
     live, first, loss = run.status == RUNNING, step == 0, with_penalty(problem, run.x, value)
     # A noisy run skips the pass over its gradient: a NaN there shows in the next loss.
@@ -135,7 +135,7 @@ def accept(problem: Problem, run: RunState, value: Array, grad: PyTree, step: Ar
         run = run.replace(trigger=trigger._replace(first_sizes=first_sizes, redirected=trigger.redirected & ~live))
     run = _note_movement(problem, run, taken & ~first)
     run = run.replace(
-        # Other runs go on to new batches, so one that may be sent on or judged later keeps its own gradient.
+        # Other runs go on to new batches, so one that may resume or be tested later keeps its own gradient.
         grad=tree_where(live, grad, run.grad) if config.noisy and problem.stop else grad,
         value=None if run.value is None else jnp.where(live, value, run.value),
         point=tree_where(taken, run.x, run.point),
@@ -227,7 +227,7 @@ def is_stuck(problem: Problem, run: RunState) -> Array:
 def _tallied(
     problem: Problem, loss_sum: tuple[Array, Array], loss: Array, value: Array, taken: Array, step: Array
 ) -> tuple[Array, Array]:
-    """Adds a batch's loss, scaled to estimate the loss over all the data."""
+    """Adds a batch's loss to `loss_sum`, scaled to estimate the loss over all the data."""
     share = problem.batch_share(step)
     total = share * loss if problem.loss.reduction == "mean" else value + share * (loss - value)
     return tree_where(taken, (loss_sum[0] + total, loss_sum[1] + share), loss_sum)

@@ -1,1 +1,1 @@
-"""Which settings to try, and which to go on with."""
+"""Hyperparameter search: samplers of settings, their ranking, and successive halving."""

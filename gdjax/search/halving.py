@@ -1,4 +1,4 @@
-"""Spends a sweep's steps on the settings that are most likely to win."""
+"""Prunes a sweep, so that its steps go to the settings that are most likely to win."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from gdjax.search.spending import Spending, rung_step
 from gdjax.search.surrogate import hoped_for, quantiles, steepest_course
 
 RECALLS = 2
-SCOUTED = 0.65  # of the settings, best first; the rest are hardly ever winners
+SCOUTED = 0.65  # the best share of the settings, from which probes are drawn; the rest hardly ever win
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +52,10 @@ class SuccessiveHalving:
 
 
 class HalvingState:
-    """One sweep's pruning. All that it learns is kept in the fleets, so a checkpoint holds it."""
+    """One sweep's pruning. All that it learns is kept in the run groups, so a checkpoint holds it.
+
+    The probes are the settings that go on from the first rung.
+    """
 
     def __init__(
         self, policy: SuccessiveHalving, coords: Coordinates, signs: Mapping[str, int], families: np.ndarray
@@ -97,11 +100,11 @@ class HalvingState:
         self._only(np.union1d(survivors, self._best_of_each_rule(order)), groups)
 
     def _recall(self, groups: Sequence[RunGroup]) -> bool:
-        """Whether there is another round."""
+        """Resumes the most promising paused settings. Returns whether there is another round."""
         early, now, spending = self._early(groups), self._now(groups), Spending.of(groups, self.policy.first)
         paused, went_on = self._with([group.pruned for group in groups]), self._with([spending.went_on])
         waiting, ended = _ranked(early, paused), ~paused & (now.failed < 1)
-        # Only the scouts are a fair sample: recalls steer clear of failures.
+        # Only the probes are a fair sample, since resumed settings are chosen to avoid failures.
         in_full = spending.in_full(np.isin(self._setting, self._scouts(groups, early, spending)))
         finished, failed = np.sum(went_on & ended), np.sum(went_on & ~paused & ~ended)
         count = self._to_recall(in_full, spending.beyond_first, finished, failed)
@@ -109,14 +112,14 @@ class HalvingState:
         if not len(owed) and not (len(waiting) and count):
             return False
         if (known := went_on | ended).any():
-            # Those that were halved away count as they stood then. The root tells the best apart more finely.
+            # Settings dropped at the halving count with their cost there. The root spreads out the best ranks.
             features, outcomes = self._features(early), np.sqrt(quantiles(_merits(now)[known]))
             waiting = waiting[np.argsort(hoped_for(features[known], outcomes, features[waiting]), kind="stable")]
         self._only(np.union1d(waiting[:count], owed), groups)
         return True
 
     def _best_of_each_rule(self, order: np.ndarray) -> np.ndarray:
-        """One rule's early losses say nothing of how another ends, so each keeps a setting."""
+        """The best setting of each rule, since one rule's early losses say nothing of how another ends."""
         return order[np.unique(self._family[order], return_index=True)[1]]
 
     def _owed(self, waiting: np.ndarray, ended: np.ndarray, tried: np.ndarray) -> np.ndarray:
@@ -128,20 +131,26 @@ class HalvingState:
         return np.concatenate(owed)
 
     def _scouts(self, groups: Sequence[RunGroup], early: Standings, spending: Spending) -> np.ndarray:
-        """The same at any later time, since they depend on the first rung alone."""
+        """The settings that go on from the first rung. They depend on it alone, so a later call gives the same."""
         order = _ranked(early, self._with([spending.went_on]) | self._with([group.unfinished for group in groups]))
         count = min(len(order), 2 * self._round_size(spending.in_full()))
         return order[np.linspace(0, max(SCOUTED * (len(order) - 1), count - 1), count).astype(int)]
 
     def _spare(self, in_full: float) -> float:
-        """The budgets to spend beyond the first rung, if the full sweep's average run takes this share of its own."""
+        """The steps left to spend after the first rung, in budgets.
+
+        `in_full` is the share of its budget that the average run would take without pruning.
+        """
         return self._settings * (self.policy.share * in_full - self.policy.first)
 
     def _round_size(self, in_full: float) -> int:
         return int(np.clip(round(self._spare(in_full) / self._round_cost), self.policy.at_least, self._full_round))
 
     def _to_recall(self, in_full: float, spent: float, finished: int, failed: int) -> int:
-        """No settings, if they would leave most of a round idle. Rounds grow with the failures, to stay few."""
+        """How many settings to resume.
+
+        It is 0 if they would leave most of a round idle. Rounds grow with the failures, so that they stay few.
+        """
         least, most = ((1 + RECALLS) * size - finished for size in (self.policy.at_least, self._full_round))
         affordable = (self._spare(in_full) - self._settings * spent) / (1 - self.policy.first)
         size, places = self._round_size(in_full), int(np.clip(affordable, least, most))
@@ -153,7 +162,7 @@ class HalvingState:
         return np.transpose([costs, *self._places, *course])
 
     def _only(self, settings: np.ndarray, groups: Sequence[RunGroup]) -> None:
-        """Lets these go on, and pauses the rest."""
+        """Lets these settings go on, and pauses the rest."""
         bounds = np.cumsum([group.job.runs for group in groups])[:-1]
         for group, chosen in zip(groups, np.split(np.isin(self._setting, settings), bounds)):
             group.pruned[:] = group.unfinished & ~chosen
@@ -180,7 +189,7 @@ def rule_families(cells: Sequence[Cell], jobs: Sequence[Job]) -> np.ndarray:
     """A number for each run of each job in turn: the same where they have one rule, whatever its numbers."""
 
     def family(cell: Cell, job: Job) -> Hashable:
-        # An entry with axes of its own is a rule apart, even beside another of its class.
+        # An entry with axes of its own counts as a separate rule, even beside another of its class.
         entries = [axis.entries[cell.choices[axis.dim][0]] for axis in cell.axes.values() if axis.entries]
         nested = [id(entry) for entry in entries if isinstance(entry, Rule) and is_deferred(entry)]
         return jax.tree.structure(job.problem.rule), *nested
@@ -197,12 +206,15 @@ def _ranked(table: Standings, wanted: np.ndarray) -> np.ndarray:
 
 
 def _merits(table: Standings) -> np.ndarray:
-    """Numbers in the order of the standings, and equal where they tie."""
+    """A score for each setting: lower for a better rank, and equal for a tie."""
     return quantiles(table.mean) + (len(table.setting) + 1) * table.failed
 
 
 def _survivors(order: np.ndarray, table: Standings, gains: np.ndarray, places: int) -> np.ndarray:
-    """Half the places go to the best, and the rest to those that would reach the leader soonest at their pace."""
+    """The settings that survive the halving.
+
+    Half the places go to the best, and the rest to those that would reach the leader soonest at their rate of gain.
+    """
     leaders, rest = np.split(order, [math.ceil(places / 2)])
     with np.errstate(all="ignore"):
         # A ratio of differences, so the metric's scale and offset do not matter.

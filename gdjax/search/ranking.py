@@ -42,13 +42,13 @@ def objective_axis(coords: Coordinates, over: Collection[str], metric: str = "lo
 
 
 def costs_of(values: np.ndarray, sign: int, status: np.ndarray) -> np.ndarray:
-    """Lower is better, and NaN marks a run that failed."""
+    """The values as costs: lower is better, and NaN marks a run that failed."""
     costs = sign * np.asarray(values, np.float64)
     return np.where((status < Status.DIVERGED) & np.isfinite(costs), costs, np.nan)
 
 
 def standings(costs: np.ndarray, pruned: np.ndarray, groups: np.ndarray) -> Standings:
-    """A setting that fails less often beats any that fails more often, whatever their losses."""
+    """Ranks the settings. One that fails less often beats any that fails more often, whatever their losses."""
     _, first_run, setting, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
     sound = ~np.isnan(costs)
     counts = np.bincount(setting, sound)

@@ -48,7 +48,7 @@ class Uniform:
             raise ValueError(f"With whole=True, {name}'s ends must be whole numbers, but are {low:g} and {high:g}.")
 
     def at(self, shares: np.ndarray) -> np.ndarray:
-        """The values that these shares of all draws lie below."""
+        """The quantile function: the values that these shares of all draws lie below."""
         values = self._between(float(self.low), float(self.high) + self.whole, shares)
         return (
             (np.floor(values) if self.whole else values).clip(self.low, self.high).astype(int if self.whole else float)

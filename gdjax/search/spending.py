@@ -1,4 +1,4 @@
-"""Counts the steps that a pruned sweep has taken, and guesses those that the full sweep would take."""
+"""Counts the steps that a pruned sweep has taken, and estimates those that the full sweep would take."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ def rung_step(share: float, budget: int) -> int:
 
 
 class Spending(NamedTuple):
-    """One entry a run. Steps are in shares of its budget."""
+    """The steps that runs have taken, as shares of their budgets. Each array has one entry a run."""
 
     taken: np.ndarray
-    first: np.ndarray  # where the first rung is
-    went_on: np.ndarray  # from there
+    first: np.ndarray  # the step of the first rung
+    went_on: np.ndarray  # whether it went on from there
     at_once: np.ndarray  # whether it had failed by then, or looked as if it would
     failed: np.ndarray
 
@@ -36,11 +36,11 @@ class Spending(NamedTuple):
 
     @property
     def beyond_first(self) -> float:
-        """For the average run."""
+        """The share of its budget that the average run has taken beyond the first rung."""
         return float(np.mean(np.maximum(self.taken - self.first, 0)))
 
     def in_full(self, sample: np.ndarray | bool = False) -> float:
-        """What the average run would take if none were pruned, which is less where they fail.
+        """The share of its budget that the average run would take without pruning. Failures make it less than 1.
 
         The time to blow up falls as a rate rises, so about as many fail after the first rung as in its latter half.
         Some of those are foreseen there by their loss. A `sample` of the runs that went on may show more.

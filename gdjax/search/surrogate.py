@@ -1,4 +1,4 @@
-"""Guesses how settings would end, from those like them that have ended."""
+"""A Gaussian-process surrogate that predicts how settings would end, from similar ones that have ended."""
 
 from __future__ import annotations
 
@@ -7,19 +7,19 @@ import itertools
 import numpy as np
 
 LENGTHS, NOISES = (0.15, 0.4), (0.03, 0.15)  # in units of a feature's range, and of the outcomes' variance
-NEAR = 0.22  # of an axis's range
+NEAR = 0.22  # the kernel's width in `active_subspace`, as a share of an axis's range
 MOST_KNOWN, AT_ONCE = 128, 2**12
-DIGITS = 6  # that are kept, so that processes whose libraries differ in the last one break ties alike
+DIGITS = 6  # decimals kept, so that processes whose libraries differ in the last digit break ties alike
 
 
 def quantiles(values: np.ndarray) -> np.ndarray:
-    """Each value's place from 0 to 1, so that scales, offsets and outliers do not matter. NaN comes last."""
+    """Each value's rank, from 0 to 1, so that scales, offsets and outliers do not matter. NaN comes last."""
     _, level, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (counts.cumsum() - (counts - 1) / 2)[level] / len(values)
 
 
 def steepest_course(places: np.ndarray, costs: np.ndarray) -> np.ndarray:
-    """Each setting's place along the direction in which `costs` change most. `places` has a row for each.
+    """Each setting's quantile along the direction in which `costs` change most. `places` has a row for each.
 
     Axes often act together, as a rate and a momentum do through rate / (1 - momentum).
     """
@@ -32,7 +32,10 @@ def steepest_course(places: np.ndarray, costs: np.ndarray) -> np.ndarray:
 
 
 def hoped_for(known: np.ndarray, outcomes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The mean of some Gaussian processes, less half their doubt. `known` and `wanted` have a row a setting."""
+    """A lower confidence bound at `wanted`: a Gaussian-process mixture's mean, less half its standard deviation.
+
+    `known` and `wanted` have one row of features a setting.
+    """
     kept, count = _thinned(outcomes), known.shape[1]
     known, outcomes = known[kept], outcomes[kept]
     # Far from all that is known, a setting is taken to be worse than the average.
@@ -58,7 +61,7 @@ def hoped_for(known: np.ndarray, outcomes: np.ndarray, wanted: np.ndarray) -> np
 
 
 def _thinned(values: np.ndarray) -> np.ndarray:
-    """The places of a few, spread from the least to the greatest."""
+    """The indices of at most `MOST_KNOWN` values, spread evenly by rank."""
     return np.argsort(values, kind="stable")[:: -(-len(values) // MOST_KNOWN)]
 
 

@@ -86,7 +86,7 @@ class Value(NamedTuple):
 
 
 class RowFlow:
-    """The rules, for chunks of `size` out of `rows`."""
+    """The propagation rules for the row axis, for chunks of `size` out of `rows`."""
 
     def __init__(self, rows: int, size: int) -> None:
         self.rows, self.size = rows, size
@@ -284,7 +284,7 @@ def coupled(reason: str) -> Value:
 
 
 def is_close(a: float, b: float) -> bool:
-    """To the rounding of a number of rows, or its inverse, in 32 bits."""
+    """Whether they agree to the float32 rounding of a number of rows, or of its inverse."""
     return math.isclose(a, b, rel_tol=1e-6)
 
 

@@ -25,7 +25,7 @@ MOST_PASSES = 4  # each repeats the work of those before it
 
 
 class Part(NamedTuple):
-    """A function of a split."""
+    """One traced function of a split."""
 
     traced: Traced
     captured: list[tuple[int, tuple[int, ...]]]  # which of the loss's captured arrays it takes, and in what shapes
@@ -45,7 +45,7 @@ class _DeferredCode(Code):
 
 @dataclasses.dataclass(frozen=True)
 class RowFunction:
-    """A loss of (x, riders, batch, args, key) that returns (value, aux), on `rows` rows."""
+    """A loss of (x, buffers, batch, args, key) that returns (value, aux), on `rows` rows."""
 
     traced_at: Callable[[int], Traced]  # for a number of rows
     rows: int
@@ -116,7 +116,10 @@ class RowFunction:
 
     @functools.cached_property
     def _patterns(self) -> tuple[Form, ...]:
-        """Only a NumPy array can have been made from the number of rows, as `np.arange(len(labels))` is."""
+        """The pattern of each input.
+
+        Only a NumPy array can depend on the number of rows, as `np.arange(len(y))` does.
+        """
         return tuple(
             pattern_of(array) if isinstance(array, np.ndarray) and array.size % self.rows == 0 else Form.COUPLED
             for array in self.whole.consts
@@ -124,7 +127,7 @@ class RowFunction:
 
     @property
     def _few(self) -> int:
-        """Stands in for one row, which JAX may trace differently since an axis of length 1 broadcasts."""
+        """A few rows to stand in for one, which JAX may trace differently since an axis of length 1 broadcasts."""
         return 3 if self.rows == 2 else 2
 
     def _cut(self, size: int, with_aux: bool) -> _Cut:
@@ -186,7 +189,7 @@ class _Cut:
             raise Coupled(fault)
 
     def one_pass(self, index: int, size: int) -> Part:
-        """(x, riders, rows, args, key, first row, earlier statistics) -> (statistics, arrays with an entry a row)."""
+        """(x, buffers, rows, args, key, first row, earlier statistics) -> (statistics, arrays with an entry a row)."""
         graph, nodes, copies = self.graph, self.graph.nodes, self.graph.size // size
         found, before = self.passes[index], self._before(index)
         joined = self.joined if index == len(self.passes) - 1 else []
@@ -208,7 +211,7 @@ class _Cut:
         return self._part(one_pass, targets, before, avals, first_row, [nodes[node].aval for node in before])
 
     def outer(self) -> Part:
-        """(x, riders, args, key, statistics, arrays with an entry a row) -> (value, aux)."""
+        """(x, buffers, args, key, statistics, arrays with an entry a row) -> (value, aux)."""
         nodes = self.graph.nodes
         targets = self.targets + self._prints(on_rows=False, depth=None)
 
@@ -227,7 +230,7 @@ class _Cut:
         return self._part(outer, targets, self.statistics + self.joined, None, statistics, [*map(whole, self.joined)])
 
     def weights(self) -> Part:
-        """(x, riders, args, key) -> the loss's derivative by each moving statistic, where that depends on none."""
+        """(x, buffers, args, key) -> the loss's derivative by each moving statistic, where that depends on none."""
 
         def weights(given: dict[int, Any]) -> list[Any]:
             avals = [self.graph.nodes[node].aval for node in self.statistics]

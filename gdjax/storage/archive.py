@@ -52,7 +52,7 @@ def replacing(target: Path, draft: Path | None = None) -> Iterator[Any]:
 
 
 def write(file: Any, manifest_name: str, manifest: dict[str, Any], arrays: Sequence[np.ndarray]) -> None:
-    """Each member has zip's CRC-32. The manifest repeats those of the arrays, which ties them to it."""
+    """Writes an archive. Each member has zip's CRC-32, and the manifest repeats the arrays', which ties them to it."""
     with zipfile.ZipFile(file, "w") as archive:
         for number, array in enumerate(arrays):
             with archive.open(f"gdjax-arrays/{number}.npy", "w", force_zip64=True) as member:

@@ -42,7 +42,7 @@ class Checkpoint:
 
 
 class Store:
-    """Only the first process locks and writes. Every process reads, so on a cluster the folder must be shared."""
+    """An open checkpoint. Only the first process locks and writes. All read, so a cluster needs a shared folder."""
 
     def __init__(self, checkpoint: Checkpoint, hosts: Hosts, pruning: Any) -> None:
         self._checkpoint, self._hosts, self._pruning = checkpoint, hosts, pruning
@@ -53,13 +53,13 @@ class Store:
         self._found: dict[str, Any] | None = None
         self._identity: dict[str, Any] = {}
         self._traces: dict[str, str] = {}
-        self._doubted = False  # whether only the numbers can tell if the problem is the same
+        self._doubted = False  # whether only evaluating the loss can tell if the problem is the same
 
     def close(self) -> None:
         self._folder.unlock()
 
     def recall(self, groups: Sequence[RunGroup]) -> int:
-        """Opens the folder, gives the fleets the plans that they had, and returns the number of rungs passed."""
+        """Opens the folder, gives the groups the plans that they had, and returns the number of rungs passed."""
         with self._hosts.failing_together():
             self._folder.check()
             if not self._folder.has_format_1:  # which has no lock file, and must not gain one if it is refused
@@ -81,7 +81,7 @@ class Store:
         return int(found["rungs"])
 
     def restore(self, groups: Sequence[RunGroup]) -> None:
-        """Puts the runs back where they stood."""
+        """Restores the runs' saved state."""
         if self._found is None:
             return
         with self._hosts.failing_together():
@@ -105,7 +105,10 @@ class Store:
             self.save(groups, rungs)
 
     def save(self, groups: Sequence[RunGroup], rungs: int) -> None:
-        """If the write fails, the call goes on: its work is still in memory, and a later write may succeed."""
+        """Saves the runs.
+
+        If that fails the call goes on: its work is still in memory, and a later write may succeed.
+        """
         if self._hosts.rank or self._saved_clocks == (clocks := _clocks(groups)):
             return
         began = time.monotonic()
@@ -207,5 +210,5 @@ def _group(group: RunGroup) -> dict[str, Any]:
 
 
 def _clocks(groups: Sequence[RunGroup]) -> list[int]:
-    """Changes whenever there is something new to save."""
+    """A summary of the runs' progress, which changes whenever there is something new to save."""
     return [int(np.sum(a, dtype=np.int64)) for f in groups for a in (f.clock, f.pruned, f.finalized)]

@@ -80,7 +80,7 @@ class Encoder:
         array = np.asarray(value)
         if array.dtype == object:
             return {"is": "labels", "items": [self(_as_label(label)) for label in array.flat]}
-        # NumPy's format does not know bfloat16 and its kin, so their bits travel as unsigned integers.
+        # NumPy's format lacks bfloat16 and similar dtypes, so their bits are stored as unsigned integers.
         exotic = array.dtype.isbuiltin == 2
         self.arrays.append(array.view(f"u{array.itemsize}") if exotic else array)
         kind = "jax" if isinstance(value, jax.Array) else "scalar" if isinstance(value, np.generic) else "numpy"
@@ -92,7 +92,7 @@ class Decoder:
     def __init__(self, read: Callable[[int], np.ndarray], axis_class: Any = None) -> None:
         self._axis_class = axis_class
         self.template: Template | None = None
-        self.whole = True  # falls when something could not be made as it was
+        self.whole = True  # becomes False when something could not be decoded as it was
         self._read = read
         self._seen: dict[int, tuple[Any, bool]] = {}
 
@@ -143,7 +143,7 @@ class Decoder:
         return array[()] if value["kind"] == "scalar" else array
 
     def _object(self, value: dict[str, Any]) -> Any:
-        """Made like the template's if there is one, and else of a known class, and else as a dict."""
+        """Decodes an object: like the template's if there is one, else of a known class, else as a dict."""
         if self.template and value["like"] in self.template.nodes:
             like = self.template.nodes[value["like"]]
             return like if value["is"] == "unsaved" else branches(like)[2].unflatten(self(value["items"]))

@@ -15,7 +15,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def arrays_of(group: RunGroup) -> Arrays:
-    """All that changes as the runs advance, with one entry a run. Writing to the arrays changes the runs."""
+    """Every array that changes as the runs advance, with one entry a run. Writing to them changes the runs."""
     trees = {
         "clock": group.clock,
         "status": group.status,
@@ -26,7 +26,7 @@ def arrays_of(group: RunGroup) -> Arrays:
         "outcome": group.outcomes and group.outcomes.treedef.unflatten(group.outcomes.columns()),
         "history": group.records,
     }
-    # Whether small leaves share a vector is a matter of speed, and no business of the file's.
+    # Packing small leaves into a vector is a matter of speed, so the file does not depend on it.
     leaves = (pair for name, tree in trees.items() for pair in named_leaves(unpacked(tree), name))
     return {name: array for name, array in leaves if array.size}
 

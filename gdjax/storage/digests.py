@@ -38,12 +38,12 @@ def identity(jobs: Sequence[Job]) -> dict[str, str]:
 
 
 def other_traces(jobs: Sequence[Job]) -> str:
-    """Of the loss on every shape of batch that it meets. `identity` covers the first."""
+    """A digest of the loss on every shape of batch that it meets. `identity` covers the first."""
     return digest([[ADDRESS.sub("", repr(t.code)) for t in job.problem.loss.traces.values()] for job in jobs])
 
 
 def digest(tree: Any) -> str:
-    """Of the structure and the leaves. It depends on stored names, and not on the order of any fields."""
+    """A digest of the structure and the leaves. It depends on stored names, and not on the order of any fields."""
     found = hashlib.sha256()
     for token in _tokens(tree):
         content = token.encode(errors="surrogatepass") if isinstance(token, str) else token
@@ -88,7 +88,7 @@ def _parts(job: Job, data: PyTree) -> dict[str, Any]:
 
 
 def _streamed_digests(source: Source, order: Order) -> PyTree:
-    """One for each leaf, so that they do not depend on the size of a block."""
+    """A digest for each leaf, so that they do not depend on the size of a block."""
     leaves, treedef = jax.tree.flatten(source.sample)
     digests = [hashlib.sha256(f"{leaf.dtype}{leaf.shape[1:]}".encode()) for leaf in leaves]
     for block in streamed_rows(source, order):

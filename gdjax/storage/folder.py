@@ -33,7 +33,7 @@ class Folder:
 
     @property
     def has_format_1(self) -> bool:
-        """An archive comes first: it is written before the old files are removed."""
+        """Whether the folder is in format 1. An archive takes precedence: it is written before the old files go."""
         return self._has_old_label and not (self.path / ARCHIVE).exists() and bool(format1.steps_in(self.path))
 
     @property

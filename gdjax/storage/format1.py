@@ -80,7 +80,7 @@ def read_checkpoint(folder: Path, label: dict[str, Any]) -> dict[str, Any]:
 
 
 def named_arrays(job: Job, run: Any, history: PyTree, saved: Arrays) -> Arrays:
-    """A group's arrays by their names in format 2. `run` is one of today's, and lends the user's own trees."""
+    """A group's arrays by their names in format 2. `run` is a current `RunState`, and supplies the user's own trees."""
     state = list(_state_names(job, schema.fields_of(run)))
     if len(state) != 1 + max(int(key[5:]) for key in saved if key.startswith("state")):
         raise ValueError("its runs have another layout")

@@ -1,4 +1,4 @@
-"""Lends a file what it cannot hold of a user's parameters: their classes, static fields and functions."""
+"""Supplies what a file cannot hold of a user's parameters: their classes, static fields and functions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Decides by the numbers whether restored runs belong to a problem, when an upgrade has changed how it is traced."""
+"""Checks numerically that restored runs belong to a problem, when an upgrade has changed how it is traced."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Evaluation(NamedTuple):
 
 
 class Still(Rule):
-    """Has the objective of another rule, and takes no step."""
+    """A rule that has the objective of another, and takes no step."""
 
     rule: Rule
 
@@ -54,7 +54,7 @@ class Still(Rule):
 
 
 def differences(group: RunGroup) -> Iterator[str]:
-    """The parts of the problem that do not give the numbers which `fleet` holds."""
+    """The parts of the problem that do not reproduce the numbers which `group` holds."""
     rows = np.flatnonzero(group.clock >= 0)
     if len(rows):
         run = jax.tree.map(lambda leaf: leaf[rows], group.state.treedef.unflatten(group.state.columns()))

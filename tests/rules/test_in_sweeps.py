@@ -34,7 +34,7 @@ def test_each_run_of_a_sweep_equals_a_plain_loop(make):
     assert len(set(np.asarray(runs.loss).tolist())) == 4
     for run in map(runs.__getitem__, range(4)):
         rule = make(run.coords["a"], run.coords["b"])
-        # A run judges the point that its last update gave, and a plain loop needs one more update for that.
+        # A run evaluates the point that its last update gave, and a plain loop needs one more update for that.
         chex.assert_trees_all_close(run.params, descend(rule, loss, START, STEPS + rule.traits.searches), atol=1e-10)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 _lock = threading.Lock()
-_limits: list[Any] = []  # one for each call in progress; the first knows the user's own setting
+_limits: list[Any] = []  # one for each call in progress; the first restores the user's own setting
 
 
 @contextlib.contextmanager

@@ -112,5 +112,5 @@ def _product(eqn: Any, *values: Any) -> list[Any]:
 
 
 def _transposition(eqn: Any, matrix: Flipped) -> list[Any]:
-    """XLA folds it into the product that usually follows."""
+    """A plain transpose, which XLA folds into the product that usually follows."""
     return [Flipped(matrix.array.T)]

@@ -19,7 +19,7 @@ from gdjax.pytree import PyTree
 TUNED = {
     "xla_cpu_enable_platform_dependent_math": False,  # its rsqrt runs one number at a time
     "xla_cpu_prefer_vector_width": 512,
-    "xla_cpu_copy_insertion_use_region_analysis": True,  # spares copies of a rule's memory at each step
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # avoids copying the optimizer state at each step
 }
 # With this order a step's operations are not handed to threads that must first wake. Leave xla_cpu_multi_thread_eigen
 # on: without it XLA emits small products itself, and LLVM exhausts memory on some, such as 16 x 30 by 30 x 4.
@@ -30,7 +30,7 @@ KERNEL_OPERATIONS = ELEMENTWISE | ALONG_AXES | REARRANGING | CALLS | CONTROL
 
 
 def compiler_options(plan: Plan, hot: bool = True) -> dict[str, Any]:
-    """A program that is not `hot` does little of the work, so it matters more that it compiles quickly."""
+    """XLA's options for a program. One that is not `hot` does little of the work, so it is set to compile quickly."""
     if plan.backend != "cpu":
         return {}
     # Where library routines do the work, LLVM's costly passes gain nothing.
@@ -40,7 +40,7 @@ def compiler_options(plan: Plan, hot: bool = True) -> dict[str, Any]:
 
 
 def wrapper_options() -> dict[str, Any]:
-    """For a program that only moves arrays to and from its kernel."""
+    """XLA's options for a program that only moves arrays to and from its kernel."""
     return _known({NEW_EMITTERS: False})
 
 
@@ -74,7 +74,7 @@ def fuse(loop: Callable[[PyTree], PyTree], plan: Plan, fused: Callable[[], None]
 
 
 def _fits_kernel(eqn: Any) -> bool:
-    if eqn.primitive.name == "scatter-add":  # XLA makes a plain update of one with a single index
+    if eqn.primitive.name == "scatter-add":  # with a single index, XLA makes it a plain update
         return eqn.invars[1].aval.ndim == 1
     if not is_plain_product(eqn):
         return eqn.primitive.name in KERNEL_OPERATIONS

@@ -23,7 +23,10 @@ MOST_TAPS, MOST_PATCH_ENTRIES = 25, 2**22
 
 
 def with_products(loss: Loss, known: dict[int, tuple[Code, list[Any]]], written_out: Callable[[Any], bool]) -> Loss:
-    """`known` keeps what has been rewritten. `written_out` picks the products to make a multiply and a sum."""
+    """`loss` with its products rewritten.
+
+    `known` caches the rewritten code. `written_out` picks the products that become a multiply and a sum.
+    """
 
     def rewritten(traced: Traced) -> Traced:
         if id(traced.code) not in known:
@@ -54,7 +57,7 @@ def _rewritten(code: Code, written_out: Callable[[Any], bool]) -> tuple[Code, li
 
 
 def multiply_and_sum(eqn: Any, *operands: Array) -> Array:
-    """A product too small for a matrix routine to pay."""
+    """A product as a multiply and a sum, for one too small to gain from a matrix routine."""
     summed, batch = eqn.params["dimension_numbers"]
     out, free_before, factors = eqn.outvars[0].aval, len(batch[0]), []
     shape = (*(operands[0].shape[axis] for axis in summed[0]), *out.shape)
@@ -68,7 +71,10 @@ def multiply_and_sum(eqn: Any, *operands: Array) -> Array:
 
 
 def _as_mask(eqn: Any, source: Array, indices: Array) -> Array:
-    """Its gradient is a select, which XLA fuses with its neighbours, and not a scatter."""
+    """A label pick as a masked sum.
+
+    Its gradient is a select, which XLA fuses with its neighbours, and not a scatter.
+    """
     wanted = indices.reshape(source.shape[:-1]).astype(np.int32)
     chosen = wanted[..., None] == lax.broadcasted_iota(np.int32, source.shape, source.ndim - 1)
     picked = jnp.where(chosen, source, 0).sum(axis=-1)
@@ -91,7 +97,10 @@ def _subscripts(eqn: Any) -> tuple[str, str, str]:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _product(names: tuple[str, str, str], left: Array, right: Array) -> Array:
-    """JAX's own gradient for a matrix comes out transposed, and each part of an update then reads it in strides."""
+    """A matrix product whose gradients keep the layout of its operands.
+
+    JAX's own gradient for a matrix comes out transposed, and each part of an update then reads it in strides.
+    """
     return jnp.einsum("{},{}->{}".format(*names), left, right)
 
 
@@ -117,7 +126,7 @@ def _is_small_convolution(eqn: Any) -> bool:
 
 
 def _as_product(eqn: Any, image: Array, kernel: Array) -> Array:
-    """Each output position's patch of the image as a row, times the kernel as a matrix."""
+    """A convolution as a product (im2col): each output position's patch as a row, times the kernel as a matrix."""
     params, out = eqn.params, eqn.outvars[0].aval
     (batch, channels, *across), (features, inputs, *taps), order = params["dimension_numbers"]
     image, kernel = image.transpose(batch, *across, channels), kernel.transpose(*taps, inputs, features)

@@ -34,11 +34,11 @@ def is_lanes(node: Any) -> bool:
 
 class Value(NamedTuple):
     array: Any
-    varies: bool  # between runs, so that it has the run axis
+    varies: bool  # whether it differs between runs, and so has the run axis
 
 
 def lift(function: Callable[..., PyTree], axis: int) -> Callable[..., PyTree]:
-    """`function` over the `Lanes` among its arguments. If there are any, all of its outputs are `Lanes`."""
+    """`function`, mapped over the `Lanes` among its arguments. If there are any, all of its outputs are `Lanes`."""
 
     def lifted(*args: PyTree) -> PyTree:
         leaves, treedef = jax.tree.flatten(args, is_leaf=is_lanes)
@@ -91,7 +91,7 @@ def _apply(eqn: Any, values: list[Value], width: int) -> list[Value]:
 
 
 def _with_last_axis(eqn: Any, values: list[Value], width: int, bind: Callable[..., list[Any]]) -> list[Any] | None:
-    """The operation with one more axis that it leaves alone, if it has such a form."""
+    """The operation on arrays with a trailing run axis, or None if it has no such form."""
     name, params, first = eqn.primitive.name, eqn.params, values[0].array
     shape = (*eqn.outvars[0].aval.shape, width)
     rank, only_first = len(shape) - 1, not any(value.varies for value in values[1:])

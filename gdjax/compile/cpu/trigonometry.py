@@ -13,7 +13,7 @@ QUARTER_TURN = (201 / 2**7, 2029 / 2**22, math.pi / 2 - 201 / 2**7 - 2029 / 2**2
 
 
 def sine_or_cosine(name: str, x: Array) -> Array:
-    """Within about 1e-7. Each entry's value depends on that entry alone."""
+    """The sine or cosine of `x`, to about 1e-7. Each entry's value depends on that entry alone."""
     large = abs(x) > LIMIT
 
     def with_library() -> Array:

@@ -11,7 +11,7 @@ def leaders(points: np.ndarray, radii: np.ndarray, rounds: float = np.inf) -> np
     """For each row of `points`, the row that leads its group. An earlier row leads a later one.
 
     A row follows a leader if they differ by at most the sum of their radii in every column, so groups never chain.
-    Each round finds a leader in every island. Rows that have none after `rounds` lead themselves.
+    Each round finds a leader in each of `_islands`. Rows that have none after `rounds` lead themselves.
     """
     leader = np.arange(len(points))
     left, island = leader.copy(), _islands(points, radii)

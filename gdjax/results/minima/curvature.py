@@ -27,13 +27,13 @@ from gdjax.run.problem import Problem
 from gdjax.run.second_order import linearized, scattered
 
 DENSE_SIZE = 256  # parameters, up to which the whole Hessian is formed
-KRYLOV_SIZE = 96  # directions that stand for a larger one
+KRYLOV_SIZE = 96  # the dimension of the Krylov space for a larger one
 REACH = 4  # Newton steps to the minimum, at most: on x**4 it is three
 BATCH_BYTES, BATCH_SIZES = 2**26, (4096, 32, 4, 1)  # few sizes, since each one compiles
 
 
 class Verdict(NamedTuple):
-    """One entry for each point."""
+    """What the Hessian shows at each point. Each array has one entry a point."""
 
     saddle: Any  # some direction curves down
     finite: Any  # the curvature exists
@@ -42,11 +42,11 @@ class Verdict(NamedTuple):
     gain: Any  # by which that step would lower the loss
     polished: PyTree  # the trainable parameters after it
     resolution: Any  # the change in the loss that rounding the parameters can make
-    blur: PyTree  # by how much each trainable parameter may be off the minimum
+    blur: PyTree  # the error bound on each trainable parameter's distance from the minimum
 
 
 def examine(job: Job, rows: np.ndarray, x: PyTree, buffers: list[Any]) -> Verdict:
-    """Judges the points `x`, each under the loss, data and constraints of its row of `job`."""
+    """Classifies the points `x`, each under the loss, data and constraints of its row of `job`."""
     if job.source is not None:
         raise ValueError("minima needs the loss's curvature over all the data at once, but this data is streamed.")
     problem = job.problem
@@ -85,7 +85,7 @@ def _judge_all(treedef: Any, shared: list[Any], own: list[Array], x: PyTree, buf
 
 
 def _judge(problem: Problem, x: PyTree, buffers: list[Array]) -> Verdict:
-    """Works on the parameters divided by their units, so that the verdict is the same in any that the user chose."""
+    """The verdict at one point. The parameters are rescaled first, so that it does not depend on the user's units."""
     rule, moving, eps = problem.rule, problem.rule.moving(x), problem.config.partition.eps
     loss, start = tested_loss(problem), flatten(moving)
 
@@ -101,7 +101,7 @@ def _judge(problem: Problem, x: PyTree, buffers: list[Array]) -> Verdict:
     unit, live = units(gradient, start, eps, start.size <= DENSE_SIZE)
     if not takes_rates(rule, x):
         unit = jnp.full_like(unit, jnp.where(live | ~live.any(), unit, jnp.inf).min())
-    unit = jnp.ldexp(jnp.ones_like(unit), jnp.frexp(unit)[1])  # a power of two, so a point on a wall stays on it
+    unit = jnp.ldexp(jnp.ones_like(unit), jnp.frexp(unit)[1])  # a power of two, so a point on a bound stays on it
     # A parameter at 0 has no size of its own, so it takes the distance over which the loss would double.
     height = jnp.sqrt(abs(jax.tree.leaves(evaluate(x)[0])[0])).astype(start.dtype)
     extent = jnp.linalg.norm(jnp.where(live, start / unit, 0))
@@ -118,12 +118,12 @@ def _judge(problem: Problem, x: PyTree, buffers: list[Array]) -> Verdict:
         return moved, (moved, values, noise, abs(lengths @ directions), along @ lengths / 2)
 
     points, values, noise, steps, gains = lax.scan(newton, start / unit, length=2)[1]
-    # Beside a curved valley its flat direction bends in proportion to the gradient. A Newton step takes that away.
+    # Beside a curved valley, the flat direction has curvature in proportion to the gradient. A Newton step removes it.
     trusted = (steps[0].max() <= 0.1 * sizes.max()) & jnp.isfinite(values[1]).all()
     bends = jnp.where(trusted, values[1], values[0])
     doubt = noise[0] + abs(bends - values[0]) / 4
     clearly = min(1600 * eps, 0.02) * abs(values[0]).max()  # small units magnify the gradient's rounding
-    # The step can also add a bend, by straying along a flat direction, so a way down must show at both points.
+    # The step can also add curvature, by moving along a flat direction, so a negative one must show at both points.
     down = (bends < -doubt) & (values[0] < -clearly)
     saddle, flat = down.any(), ((bends <= doubt) & ~down).any()
     resolution = abs(values[0]).max() * (4 * eps * extent) ** 2

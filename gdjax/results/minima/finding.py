@@ -29,14 +29,14 @@ Invariant = Callable[[PyTree], PyTree] | None
 
 
 class Candidates(NamedTuple):
-    """The runs that stand for a group each and proved to be minima."""
+    """The runs that each represent a cluster and proved to be minima."""
 
     run: np.ndarray
     point: np.ndarray  # what runs are compared by
     radius: np.ndarray
     flat: np.ndarray
-    floor: np.ndarray  # the loss at the very bottom
-    doubt: np.ndarray  # of that loss
+    floor: np.ndarray  # the predicted loss at the exact minimum
+    doubt: np.ndarray  # the uncertainty of that loss
     leeway: np.ndarray  # beyond which another loss clearly differs from it
 
 

@@ -1,4 +1,4 @@
-"""A unit for each parameter in which the loss curves alike along all of them, whatever units the user chose."""
+"""Diagonal scaling: a unit for each parameter that equalizes the loss's curvature, whatever units the user chose."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gdjax.rules.prox.term import Term
 from gdjax.run.second_order import hessian_product, scattered
 
 SWEEPS = 8  # each halves the logarithm of the imbalance
-PROBES = 4  # vectors that stand for the columns of a large Hessian
+PROBES = 4  # probe vectors that stand for the columns of a large Hessian
 NEARBY = 1 / 16  # the relative move whose change in the curvature counts as curvature
 Product = Callable[[Array], Array]
 
@@ -48,7 +48,7 @@ def units(gradient: Product, vector: Array, eps: float, dense: bool) -> tuple[Ar
         return unit / jnp.sqrt(jnp.where(live, rows, 1)), live
 
     unit, live = lax.fori_loop(0, SWEEPS, sweep, (jnp.ones_like(vector), jnp.zeros(vector.shape, bool)))
-    linear = jnp.sqrt(ratio(abs(vector), abs(gradient(vector))))  # a slope against a wall has no curvature
+    linear = jnp.sqrt(ratio(abs(vector), abs(gradient(vector))))  # a slope against a bound has no curvature
     return jnp.where(live, unit, jnp.where((linear > 0) & jnp.isfinite(linear), linear, 1)), live
 
 

@@ -1,4 +1,4 @@
-"""Rules that choose their own step from the values of the loss."""
+"""Rules that choose their step from the loss's values: L-BFGS, Armijo's backtracking and Polyak's step."""
 
 from gdjax.rules.line_search.armijo import Armijo
 from gdjax.rules.line_search.lbfgs import LBFGS

@@ -26,7 +26,7 @@ class Armijo(Backtracking):
     """
 
     def check_term(self, term: Term) -> None:
-        """A proximal gradient step is right for every term."""
+        """Accepts every term, since a proximal gradient step is right for all."""
 
     def blank(self, point: Array) -> tuple[Array, Array]:
         return jnp.zeros_like(point), jnp.zeros_like(point)

@@ -1,4 +1,4 @@
-"""A line search turned inside out: each step judges one trial and proposes the next."""
+"""A backtracking line search with one evaluation a step: each step tests one trial and proposes the next."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from gdjax.rules.base import Rule, Tick, Traits
 from gdjax.rules.line_search.flat import derivative_from, dot, flatten, in_range, peak, root, unflatten
 from gdjax.rules.prox.term import Term
 
-PATIENCE = 36  # the doubt at which a search is exhausted; it restarts halfway there
+PATIENCE = 36  # the value of `doubt` at which a search is exhausted; it restarts halfway there
 FIRST_MOVE = 0.1  # of a parameter's size; a bolder first step can land on a plateau and never leave
 
 
 class Search(NamedTuple):
-    """The memory of a search. Its vectors are flat."""
+    """The state of a line search. Its vectors are flat."""
 
     point: Array  # the last accepted point
     value: Array  # the loss there; infinite until a point is accepted
@@ -27,8 +27,8 @@ class Search(NamedTuple):
     length: Array  # the multiple of the direction that gave the trial
     streak: Array  # rejections in a row
     mark: Array  # the objective when it last fell by more than rounding
-    doubt: Array  # rises with each step that shows no progress
-    model: Any  # what the rule has learnt about curvature
+    doubt: Array  # a stall count, which rises with each step that shows no progress
+    model: Any  # the rule's model of the curvature
 
 
 class Probe(NamedTuple):
@@ -38,7 +38,7 @@ class Probe(NamedTuple):
     value: Array
     grad: Array
     objective: Array  # the value with any penalty
-    blur: Array  # how much of it may be rounding
+    blur: Array  # the rounding error that it may have
     s: Array  # the change of the point
     y: Array  # the change of the gradient
     slope: Array  # the change of the loss that the old gradient predicts
@@ -48,7 +48,7 @@ class Probe(NamedTuple):
 
 
 class Backtracking(Rule):
-    """What `LBFGS` and `Armijo` share: judging a trial, backing off, and knowing when to give up."""
+    """What `LBFGS` and `Armijo` share: accepting or rejecting a trial, backtracking, and detecting a stall."""
 
     def blank(self, point: Array) -> Any:
         """The model before the first step."""
@@ -151,7 +151,7 @@ class Backtracking(Rule):
         first = jnp.isinf(memory.value) | (jnp.all(s == 0) & (abs(rise) > blur))
         slope, bend, rise = dot(memory.grad, s), dot(s, y), jnp.where(first, 0, rise)
         # Where rounding may hide the change of the loss, the slopes at both ends give it (Hager and Zhang 2005).
-        # Measuring from the mark as well keeps such steps from adding up to a climb.
+        # Measuring from `mark` as well keeps such steps from adding up to an increase.
         rise = jnp.where((abs(rise) <= blur) & (objective - memory.mark <= blur), slope + bend / 2, rise)
         probe = Probe(point, value, grad, objective, blur, s, y, slope, bend, rise, first)
         finite = jnp.isfinite(value) & jnp.isfinite(bend)  # any NaN or infinity in x or g ends up in bend

@@ -31,7 +31,7 @@ def unflatten(vector: Array, like: PyTree) -> PyTree:
 
 
 def dot(a: Array, b: Array) -> Array:
-    """A sum and not a matrix product, which under `vmap` would become many tiny ones that nothing fuses with."""
+    """The dot product as a sum. Under `vmap` a matrix product would become many tiny ones that nothing fuses with."""
     return jnp.sum(a * b)
 
 

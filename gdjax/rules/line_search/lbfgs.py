@@ -83,7 +83,7 @@ class LBFGS(Backtracking):
             newton = model.times(grad, free)
             direction = jnp.where(free, newton, plain)
 
-        # A step that found no upward curvature teaches the model nothing, and the next one just goes further.
+        # A step that found no positive curvature does not update the model, and the next one just goes further.
         growth = root(ratio(dot(newton, newton / model.diagonal), dot(probe.s, probe.s / model.diagonal)))
         wanted = jnp.where(curved, 1, memory.length * reach(memory))
         length = jnp.where(growth * wanted > reach(memory), ratio(reach(memory), growth), wanted)

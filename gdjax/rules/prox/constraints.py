@@ -172,12 +172,15 @@ def _rounding(x: Array) -> float:
 
 
 def _unless(inside: Array, x: Array, projected: Array) -> Array:
-    """A point that is inside but for rounding keeps its bits, so that a continued run equals an unbroken one."""
+    """`projected`, or `x` itself if it is inside but for rounding, so that a continued run equals an unbroken one."""
     return jnp.where(inside, jax.lax.stop_gradient(x) + (projected - jax.lax.stop_gradient(projected)), projected)
 
 
 def _relative(step: Array) -> Array:
-    """A projection depends only on the ratios of the steps, which are all 0 when the learning rate is."""
+    """The steps, normalized.
+
+    A projection depends only on their ratios, and they are all 0 when the learning rate is.
+    """
     return jnp.maximum(share(step, step.max(-1, keepdims=True)), 1e-12)
 
 

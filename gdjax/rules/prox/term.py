@@ -54,7 +54,7 @@ class Term(Record):
         return x
 
     def confine(self, x: PyTree, slope: PyTree, moved: PyTree) -> PyTree:
-        """`moved`, stopped at the first kink or wall that a descent from `x` meets. For piecewise terms."""
+        """`moved`, stopped at the first kink or bound that a descent from `x` meets. For piecewise terms."""
         raise NotImplementedError
 
     def slope(self, x: PyTree, g: PyTree) -> PyTree:

@@ -167,7 +167,7 @@ class Signature:
 def new_signature(job: Job) -> tuple[Signature, list[Any]]:
     """A new signature for the job, and the leaves that its `LeafSpec`s describe."""
     leaves, treedef = jax.tree.flatten((job.problem, job.origin))
-    pairs = [_slotted(leaf, job.cohort_dims) for leaf in leaves]
+    pairs = [_with_spec(leaf, job.cohort_dims) for leaf in leaves]
     return Signature(treedef, tuple(slot for slot, _ in pairs)), [leaf for _, leaf in pairs]
 
 
@@ -224,9 +224,9 @@ def rule_trace(signature: Signature) -> Any:
     return signature.abstractly(every_hook)
 
 
-def _slotted(leaf: Any, cohort_dims: list[str]) -> tuple[LeafSpec, Any]:
+def _with_spec(leaf: Any, cohort_dims: list[str]) -> tuple[LeafSpec, Any]:
     if isinstance(leaf, Column):
-        slot, values = _slotted(leaf.values, [])
+        slot, values = _with_spec(leaf.values, [])
         varies = Varies.BY_COHORT if leaf.dim in cohort_dims else Varies.BY_RUN
         return slot._replace(shape=slot.shape[1:], varies=varies), leaf.converted(lambda _: np.asarray(values))
     impl = None

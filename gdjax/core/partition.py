@@ -75,11 +75,13 @@ class Partition:
 
     def join(self, x: PyTree, buffers: list[Array]) -> PyTree:
         """The user's tree, rebuilt from `x` and the buffers."""
-        trained, riding = iter(jax.tree.leaves(self.narrow(x))), iter(buffers)
+        trained, untrained = iter(jax.tree.leaves(self.narrow(x))), iter(buffers)
 
         def leaf(role: Trainable | Buffer | Static) -> Any:
             if isinstance(role, Buffer):
-                return jax.random.wrap_key_data(next(riding), impl=role.key_impl) if role.key_impl else next(riding)
+                return (
+                    jax.random.wrap_key_data(next(untrained), impl=role.key_impl) if role.key_impl else next(untrained)
+                )
             return next(trained) if isinstance(role, Trainable) else role.value
 
         return self._tree(map(leaf, self.roles))

@@ -100,7 +100,7 @@ class LoadedTiles:
         assert self.group.stages.finalize is not None
         return self.call(self.group.stages.finalize)
 
-    def doubts(self, outcome: Outcome) -> bool:
+    def needs_divergence_check(self, outcome: Outcome) -> bool:
         """Whether a run counts as diverged only against its first batch's loss, which may be unusually low."""
         changed = self._judged(outcome) != np.asarray(outcome.status)
         return not self.group.job.problem.knows_loss and bool(self.tile_set.unpack(changed).any())
@@ -110,7 +110,7 @@ class LoadedTiles:
         first_loss = self.run.first_loss if at_start is None else at_start.values["loss"]
         return judged_status(self.group.job.problem, outcome, self.run, first_loss)
 
-    def settle(self, outcome: Outcome, at_start: Outcome | None) -> None:
+    def store_outcome(self, outcome: Outcome, at_start: Outcome | None) -> None:
         assert self.group.outcomes is not None
         status = self._judged(outcome)
         if at_start is not None:  # only for the suspect runs, since which runs share a tile set depends on timing
@@ -165,7 +165,7 @@ class WorkItem(NamedTuple):
         group = self.group
         return (group.status == RUNNING) & ~group.pruned & (group.clock < self.limit) & self.mine
 
-    def paused_loaded_sets(self) -> list[LoadedTiles]:
+    def paused_tiles(self) -> list[LoadedTiles]:
         """The runs that await the second-order test, in tile sets that are ready to load."""
         group = self.group
         if group.stages.verify is None or self.halted():

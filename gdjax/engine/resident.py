@@ -38,7 +38,7 @@ def advance(items: Sequence[WorkItem], dispatch: Dispatch) -> bool:
             tile_sets = [TileSet(tile[None], group.plan) for tile_set in tile_sets for tile in tile_set.tiles]
         tasks += [functools.partial(_advance, item, tile_set, clock, until, turn) for tile_set in tile_sets]
     dispatch(tasks)
-    tests = [functools.partial(_verify, item, loaded) for item in items for loaded in item.paused_loaded_sets()]
+    tests = [functools.partial(_verify, item, loaded) for item in items for loaded in item.paused_tiles()]
     dispatch(tests)
     return bool(tasks or tests)
 
@@ -98,4 +98,6 @@ def _finalize(group: RunGroup, tile_set: TileSet, device: Any) -> None:
 
 def _measure(loaded: LoadedTiles) -> None:
     outcome, start = loaded.measured(), LoadedTiles(loaded.group, loaded.tile_set, -1)
-    loaded.settle(outcome, start.load(loaded.device).measured() if loaded.doubts(outcome) else None)
+    loaded.store_outcome(
+        outcome, start.load(loaded.device).measured() if loaded.needs_divergence_check(outcome) else None
+    )

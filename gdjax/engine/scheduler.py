@@ -73,7 +73,7 @@ class Scheduler:
                 stack.enter_context(self._deferring_termination())
             stack.enter_context(self._deferring_interrupts())
             try:
-                self._climb(rungs)
+                self._run_rungs(rungs)
             except SourceError:
                 if store and self.hosts.size == 1:  # the parked state is still valid
                     store.save(self.groups, self._rungs_passed)
@@ -97,7 +97,7 @@ class Scheduler:
         store.save(self.groups, self._rungs_passed)
         self.hosts.gathered(b"")  # a process that exits ends the others, so all wait for the one that writes
 
-    def _climb(self, rungs: Sequence[Rung]) -> None:
+    def _run_rungs(self, rungs: Sequence[Rung]) -> None:
         while self._rungs_passed < len(rungs):
             limits, act = rungs[self._rungs_passed]
             if not self._advance(limits):

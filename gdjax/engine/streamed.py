@@ -28,8 +28,8 @@ def advance(items: Sequence[WorkItem], dispatch: Dispatch) -> bool:
     behind = [item for item in behind if item.mine.any()]
     for sharing in _grouped(behind, lambda item: (id(item.group.job.source), item.group.job.order)):
         _advance_together(sharing, dispatch)
-    tested = [(item, loaded) for item in items for loaded in item.paused_loaded_sets()]
-    testing = _load_all([loaded for _, loaded in tested])
+    tested = [(item, loaded) for item in items for loaded in item.paused_tiles()]
+    testing = _load_round_robin([loaded for _, loaded in tested])
     while testing and not any(item.halted() for item, _ in tested):
         _add_up(testing, lambda loaded: loaded.group.stages.verify, dispatch)
         testing = [loaded for loaded in testing if loaded.verify()]
@@ -39,15 +39,17 @@ def advance(items: Sequence[WorkItem], dispatch: Dispatch) -> bool:
 
 def finalize(items: Sequence[WorkItem], dispatch: Dispatch) -> None:
     pairs = [(item.group, tile_set) for item in items for tile_set in item.group.tile_sets(np.flatnonzero(item.mine))]
-    loaded_sets = _load_all([LoadedTiles(*pair, 0) for pair in pairs])
+    loaded_sets = _load_round_robin([LoadedTiles(*pair, 0) for pair in pairs])
     _review([loaded for loaded in loaded_sets if loaded.group.job.problem.config.check_every > 1], dispatch, last=True)
     outcomes = _measured(loaded_sets, dispatch)
-    doubted = {
-        id(v): LoadedTiles(v.group, v.tile_set, -1) for v, outcome in zip(loaded_sets, outcomes) if v.doubts(outcome)
+    suspect = {
+        id(v): LoadedTiles(v.group, v.tile_set, -1)
+        for v, outcome in zip(loaded_sets, outcomes)
+        if v.needs_divergence_check(outcome)
     }
-    at_start = dict(zip(doubted, _measured(_load_all([*doubted.values()]), dispatch)))
+    at_start = dict(zip(suspect, _measured(_load_round_robin([*suspect.values()]), dispatch)))
     for loaded, outcome in zip(loaded_sets, outcomes):
-        loaded.settle(outcome, at_start.get(id(loaded)))
+        loaded.store_outcome(outcome, at_start.get(id(loaded)))
 
 
 def _advance_together(items: Sequence[WorkItem], dispatch: Dispatch) -> None:
@@ -63,7 +65,7 @@ def _advance_together(items: Sequence[WorkItem], dispatch: Dispatch) -> None:
         for tile_set in e.group.tile_sets(np.flatnonzero(e.mine & (e.group.clock == clock)))
     ]
     item_of = {LoadedTiles(item.group, tile_set, clock): item for item, tile_set in tile_sets}
-    going = _load_all([*item_of])
+    going = _load_round_robin([*item_of])
     while True:
         block, until = None, clock + 1
         if job.problem.config.sampler is None:
@@ -130,7 +132,7 @@ def _add_up(loaded_sets: Sequence[LoadedTiles], stage_of: Callable[[LoadedTiles]
             loaded.totals = accumulator.totals
 
 
-def _load_all(loaded_sets: list[LoadedTiles]) -> list[LoadedTiles]:
+def _load_round_robin(loaded_sets: list[LoadedTiles]) -> list[LoadedTiles]:
     """Loads the tile sets onto the devices, round-robin. Each stays on its device for the whole round."""
     return [v.load(v.group.workers.lanes[index % len(v.group.workers.lanes)]) for index, v in enumerate(loaded_sets)]
 

@@ -116,7 +116,7 @@ def _classes(found: Occurrence, places: np.ndarray, dynamic: Dynamic) -> Iterato
             if any(index_of(leaf) is not None for leaf in jax.tree.leaves(entry, is_listed_array)):
                 check_indexes(getattr(found.put(entry), found.argument), name)
             entry = as_arrays(entry, name)
-        classes.setdefault(_call_shapes(entry, role, dynamic), []).append((place, entry))
+        classes.setdefault(_program_key(entry, role, dynamic), []).append((place, entry))
     for members in classes.values():
         chosen, entries = np.array([place for place, _ in members]), [entry for _, entry in members]
         yield chosen, entries[0] if len(entries) == 1 else _stacked(entries, chosen, axis, role, dynamic)
@@ -147,7 +147,7 @@ def _flattened(entry: PyTree, role: Role, dynamic: Dynamic) -> tuple[list[Any], 
     return leaves, [_vectorizes(leaf, role, dynamic) for leaf in leaves], treedef
 
 
-def _call_shapes(entry: PyTree, role: Role, dynamic: Dynamic) -> Hashable:
+def _program_key(entry: PyTree, role: Role, dynamic: Dynamic) -> Hashable:
     def describe(leaf: Any, vectorizes: bool) -> Any:
         if not vectorizes:
             return (type(leaf), leaf) if isinstance(leaf, int | float | str | np.generic) else id(leaf)

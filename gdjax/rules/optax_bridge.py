@@ -203,8 +203,8 @@ def to_optax(rule: Rule) -> optax.GradientTransformationExtraArgs:
 
 
 def _or_no_change(change: Any, leaf: Any) -> Any:
-    rides = change is None and isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.number)
-    return jnp.zeros_like(leaf) if rides else change
+    is_buffer = change is None and isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.number)
+    return jnp.zeros_like(leaf) if is_buffer else change
 
 
 def _is_optimizer(value: Any) -> bool:

@@ -48,7 +48,7 @@ def _thinning_marks(stride: int, density: int) -> np.ndarray:
 
 def is_costly(problem: Problem) -> bool:
     """Whether recording takes passes over the data."""
-    free = {"grad_norm", "params"} | ({"loss"} if problem.knows_loss or _tallies(problem) else set())
+    free = {"grad_norm", "params"} | ({"loss"} if problem.knows_loss or _sums_losses(problem) else set())
     return problem.rule.traits.looks_ahead or not free.issuperset(problem.config.recorded)
 
 
@@ -58,7 +58,7 @@ def record(problem: Problem, run: RunState) -> dict[str, PyTree]:
     if problem.config.noisy:
         norm = tree_norm(problem.rule.slope(run.x, run.grad)).astype(problem.config.dtype)
         values["grad_norm"] = jnp.where(run.status == RUNNING, norm, jnp.nan)  # an ended run's gradient is stale
-    if run.loss_sum is not None and _tallies(problem):
+    if run.loss_sum is not None and _sums_losses(problem):
         total, weight = run.loss_sum
         values["loss"] = jnp.where(weight > 0, total / jnp.where(weight > 0, weight, 1), run.loss)
     if problem.streamed:  # a pass for each point would cost too much, so these are of the point last evaluated
@@ -95,5 +95,5 @@ def finished_history(records: Mapping[str, PyTree], marks: np.ndarray, steps: An
     return jax.tree.map(blanked, {"step": xp.minimum(slots, steps).astype(exact), **records})
 
 
-def _tallies(problem: Problem) -> bool:
+def _sums_losses(problem: Problem) -> bool:
     return problem.config.noisy and (problem.streamed or not problem.rule.traits.looks_ahead)

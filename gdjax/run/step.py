@@ -144,7 +144,7 @@ def accept(problem: Problem, run: RunState, value: Array, grad: PyTree, step: Ar
         first_loss=first_loss,
         steps=jnp.where(counted, step, run.steps),
         status=jnp.where(live, failure, run.status).astype(jnp.int32),
-        loss_sum=run.loss_sum and _tallied(problem, run.loss_sum, loss, value, taken, step),
+        loss_sum=run.loss_sum and _with_batch_loss(problem, run.loss_sum, loss, value, taken, step),
     )
     return review(problem, run, taken) if config.check_every == 1 and not problem.reviews_by_pass else run
 
@@ -224,7 +224,7 @@ def is_stuck(problem: Problem, run: RunState) -> Array:
     return jnp.asarray(False) if run.idle is None else run.idle >= IDLE_STEPS
 
 
-def _tallied(
+def _with_batch_loss(
     problem: Problem, loss_sum: tuple[Array, Array], loss: Array, value: Array, taken: Array, step: Array
 ) -> tuple[Array, Array]:
     """Adds a batch's loss to `loss_sum`, scaled to estimate the loss over all the data."""

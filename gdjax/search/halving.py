@@ -19,10 +19,10 @@ from gdjax.rules.selection import is_deferred
 from gdjax.run.job import Job
 from gdjax.search.ranking import Standings, comparable_metric, costs_of, standings
 from gdjax.search.spending import Spending, rung_step
-from gdjax.search.surrogate import hoped_for, quantiles, steepest_course
+from gdjax.search.surrogate import active_subspace, lower_confidence_bound, quantiles
 
 RECALLS = 2
-SCOUTED = 0.65  # the best share of the settings, from which probes are drawn; the rest hardly ever win
+PROBED = 0.65  # the best share of the settings, from which probes are drawn; the rest hardly ever win
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,16 +81,16 @@ class HalvingState:
         return min(1, self.policy.first + self._round_cost * self.together)
 
     def rungs(self, budgets: Sequence[int]) -> list[Rung]:
-        acts = [(self.policy.first, self._scout), (1 / 2, self._halve), (1, self._recall)]
+        acts = [(self.policy.first, self._probe), (1 / 2, self._halve), (1, self._recall)]
         return [Rung([rung_step(share, budget) for budget in budgets], act) for share, act in acts]
 
-    def _scout(self, groups: Sequence[RunGroup]) -> None:
+    def _probe(self, groups: Sequence[RunGroup]) -> None:
         for group in groups:
             group.rung_cost[:] = self._costs(group)
         early = self._early(groups)
-        scouts = self._scouts(groups, early, Spending.of(groups, self.policy.first))
+        probes = self._probes(groups, early, Spending.of(groups, self.policy.first))
         order = _ranked(early, self._with([group.unfinished for group in groups]))
-        self._only(np.union1d(scouts, self._best_of_each_rule(order)), groups)
+        self._only(np.union1d(probes, self._best_of_each_rule(order)), groups)
 
     def _halve(self, groups: Sequence[RunGroup]) -> None:
         early, now = self._early(groups), self._now(groups)
@@ -105,7 +105,7 @@ class HalvingState:
         paused, went_on = self._with([group.pruned for group in groups]), self._with([spending.went_on])
         waiting, ended = _ranked(early, paused), ~paused & (now.failed < 1)
         # Only the probes are a fair sample, since resumed settings are chosen to avoid failures.
-        in_full = spending.in_full(np.isin(self._setting, self._scouts(groups, early, spending)))
+        in_full = spending.in_full(np.isin(self._setting, self._probes(groups, early, spending)))
         finished, failed = np.sum(went_on & ended), np.sum(went_on & ~paused & ~ended)
         count = self._to_recall(in_full, spending.beyond_first, finished, failed)
         owed = self._owed(waiting, ended, ~paused & went_on)
@@ -114,7 +114,9 @@ class HalvingState:
         if (known := went_on | ended).any():
             # Settings dropped at the halving count with their cost there. The root spreads out the best ranks.
             features, outcomes = self._features(early), np.sqrt(quantiles(_merits(now)[known]))
-            waiting = waiting[np.argsort(hoped_for(features[known], outcomes, features[waiting]), kind="stable")]
+            waiting = waiting[
+                np.argsort(lower_confidence_bound(features[known], outcomes, features[waiting]), kind="stable")
+            ]
         self._only(np.union1d(waiting[:count], owed), groups)
         return True
 
@@ -130,11 +132,11 @@ class HalvingState:
             owed.append(waiting[self._family[waiting] == family][: max(1, failures)])
         return np.concatenate(owed)
 
-    def _scouts(self, groups: Sequence[RunGroup], early: Standings, spending: Spending) -> np.ndarray:
+    def _probes(self, groups: Sequence[RunGroup], early: Standings, spending: Spending) -> np.ndarray:
         """The settings that go on from the first rung. They depend on it alone, so a later call gives the same."""
         order = _ranked(early, self._with([spending.went_on]) | self._with([group.unfinished for group in groups]))
         count = min(len(order), 2 * self._round_size(spending.in_full()))
-        return order[np.linspace(0, max(SCOUTED * (len(order) - 1), count - 1), count).astype(int)]
+        return order[np.linspace(0, max(PROBED * (len(order) - 1), count - 1), count).astype(int)]
 
     def _spare(self, in_full: float) -> float:
         """The steps left to spend after the first rung, in budgets.
@@ -158,8 +160,8 @@ class HalvingState:
 
     def _features(self, early: Standings) -> np.ndarray:
         costs = quantiles(_merits(early))
-        course = [steepest_course(np.transpose(self._places), costs)] if len(self._places) > 1 else []
-        return np.transpose([costs, *self._places, *course])
+        projection = [active_subspace(np.transpose(self._places), costs)] if len(self._places) > 1 else []
+        return np.transpose([costs, *self._places, *projection])
 
     def _only(self, settings: np.ndarray, groups: Sequence[RunGroup]) -> None:
         """Lets these settings go on, and pauses the rest."""

@@ -18,7 +18,7 @@ def quantiles(values: np.ndarray) -> np.ndarray:
     return (counts.cumsum() - (counts - 1) / 2)[level] / len(values)
 
 
-def steepest_course(places: np.ndarray, costs: np.ndarray) -> np.ndarray:
+def active_subspace(places: np.ndarray, costs: np.ndarray) -> np.ndarray:
     """Each setting's quantile along the direction in which `costs` change most. `places` has a row for each.
 
     Axes often act together, as a rate and a momentum do through rate / (1 - momentum).
@@ -31,7 +31,7 @@ def steepest_course(places: np.ndarray, costs: np.ndarray) -> np.ndarray:
     return quantiles((places @ direction.round(DIGITS)).round(9))
 
 
-def hoped_for(known: np.ndarray, outcomes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+def lower_confidence_bound(known: np.ndarray, outcomes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """A lower confidence bound at `wanted`: a Gaussian-process mixture's mean, less half its standard deviation.
 
     `known` and `wanted` have one row of features a setting.

@@ -53,7 +53,7 @@ class Store:
         self._found: dict[str, Any] | None = None
         self._identity: dict[str, Any] = {}
         self._traces: dict[str, str] = {}
-        self._doubted = False  # whether only evaluating the loss can tell if the problem is the same
+        self._needs_verifying = False  # whether only evaluating the loss can tell if the problem is the same
 
     def close(self) -> None:
         self._folder.unlock()
@@ -87,7 +87,7 @@ class Store:
         with self._hosts.failing_together():
             for group, stored in zip(groups, self._found["groups"]):
                 self._restore(group, stored, self._found["format"])
-            for group in groups if self._doubted else ():
+            for group in groups if self._needs_verifying else ():
                 if part := next(verify.differences(group), None):
                     raise self._refusal([part])
             self._check_budgets(groups, [stored["budget"] for stored in self._found["groups"]])
@@ -163,7 +163,7 @@ class Store:
             raise self._refusal(refused)
         opaque = any("pure_callback" in group.signature.user_primitives for group in groups)
         retraced = any(found.get("traces", {}).get(name, value) != value for name, value in self._traces.items())
-        self._doubted = bool(different) or found["format"] == 1 or opaque or retraced
+        self._needs_verifying = bool(different) or found["format"] == 1 or opaque or retraced
 
     def _restore(self, group: RunGroup, stored: dict[str, Any], format: int) -> None:
         if format == 1:  # what it lacks starts afresh

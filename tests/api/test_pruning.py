@@ -11,7 +11,7 @@ from tqdm import tqdm
 import gdjax as gd
 from gdjax import Axis, Status
 from gdjax.search.halving import HalvingState
-from gdjax.search.surrogate import quantiles, steepest_course
+from gdjax.search.surrogate import active_subspace, quantiles
 from gdjax.storage.checkpoint import Store
 from tests.common import assert_same_bits, himmelblau, key, quadratic, regression, squares
 
@@ -67,7 +67,7 @@ def test_runs_that_fail_late_lower_the_allowance():
 def test_axes_that_act_together_are_found():
     places = np.random.default_rng(0).random((500, 3))
     together = places[:, 0] - places[:, 2]
-    assert abs(np.corrcoef(steepest_course(places, quantiles(abs(together))), quantiles(together))[0, 1]) > 0.97
+    assert abs(np.corrcoef(active_subspace(places, quantiles(abs(together))), quantiles(together))[0, 1]) > 0.97
 
 
 def test_a_slow_starter_wins():

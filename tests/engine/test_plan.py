@@ -25,7 +25,7 @@ def work(runs, cost, state_bytes, cohort=None):
 
 @pytest.mark.parametrize("cores", [1, 2, 16, 64])
 @pytest.mark.parametrize("job", [work(100_000, TINY, 60), work(64, NETWORK, 2 * 10**6, cohort=16)])
-def test_every_core_gets_a_slab(job, cores):
+def test_every_core_gets_a_tile_set(job, cores):
     plan = make_plan(job, Hardware("cpu", cores, 0), None)
     tile_sets = tile_sets_of(np.arange(job.runs), job.cohort, plan, cores)
     assert len(tile_sets) >= cores and plan.tiles * plan.width * job.state_bytes <= 2**25

@@ -25,7 +25,7 @@ class Trainable:
 
 @dataclasses.dataclass(frozen=True)
 class Buffer:
-    """An array that does not train. A typed PRNG key travels as its raw data."""
+    """An array that does not train. A typed PRNG key is held as its raw data."""
 
     key_impl: Any = None
 
@@ -42,7 +42,7 @@ class Partition:
     """All that is static about a tree of parameters.
 
     Rules and runs work on `x`: the same tree with None for what does not train, and each array in at least
-    32 bits. The other arrays are the `riders`.
+    32 bits. The other arrays are the `buffers`.
     """
 
     treedef: Any
@@ -74,12 +74,14 @@ class Partition:
         return jax.tree.map(lambda leaf: _cast(leaf, next(dtypes)), x)
 
     def join(self, x: PyTree, buffers: list[Array]) -> PyTree:
-        """The user's tree."""
-        trained, riding = iter(jax.tree.leaves(self.narrow(x))), iter(buffers)
+        """The user's tree, rebuilt from `x` and the buffers."""
+        trained, untrained = iter(jax.tree.leaves(self.narrow(x))), iter(buffers)
 
         def leaf(role: Trainable | Buffer | Static) -> Any:
             if isinstance(role, Buffer):
-                return jax.random.wrap_key_data(next(riding), impl=role.key_impl) if role.key_impl else next(riding)
+                return (
+                    jax.random.wrap_key_data(next(untrained), impl=role.key_impl) if role.key_impl else next(untrained)
+                )
             return next(trained) if isinstance(role, Trainable) else role.value
 
         return self._tree(map(leaf, self.roles))

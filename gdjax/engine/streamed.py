@@ -1,4 +1,4 @@
-"""Rounds for runs whose data is streamed: all those that share an order take each block together."""
+"""Rounds for runs whose data is streamed: runs that share a batch order take each block together."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ T = TypeVar("T")
 
 
 def advance(items: Sequence[WorkItem], dispatch: Dispatch) -> bool:
-    """Takes the runs some way toward their limits. Returns whether any had a way to go."""
+    """Advances the runs by one round toward their limits. Returns whether there was any work to do."""
     behind = [e._replace(mine=e.behind) for e in items]
     behind = [item for item in behind if item.mine.any()]
     for sharing in _grouped(behind, lambda item: (id(item.group.job.source), item.group.job.order)):
         _advance_together(sharing, dispatch)
-    tested = [(item, loaded) for item in items for loaded in item.paused_loaded_sets()]
-    testing = _load_all([loaded for _, loaded in tested])
+    tested = [(item, loaded) for item in items for loaded in item.paused_tiles()]
+    testing = _load_round_robin([loaded for _, loaded in tested])
     while testing and not any(item.halted() for item, _ in tested):
         _add_up(testing, lambda loaded: loaded.group.stages.verify, dispatch)
         testing = [loaded for loaded in testing if loaded.verify()]
@@ -39,22 +39,24 @@ def advance(items: Sequence[WorkItem], dispatch: Dispatch) -> bool:
 
 def finalize(items: Sequence[WorkItem], dispatch: Dispatch) -> None:
     pairs = [(item.group, tile_set) for item in items for tile_set in item.group.tile_sets(np.flatnonzero(item.mine))]
-    loaded_sets = _load_all([LoadedTiles(*pair, 0) for pair in pairs])
+    loaded_sets = _load_round_robin([LoadedTiles(*pair, 0) for pair in pairs])
     _review([loaded for loaded in loaded_sets if loaded.group.job.problem.config.check_every > 1], dispatch, last=True)
     outcomes = _measured(loaded_sets, dispatch)
-    doubted = {
-        id(v): LoadedTiles(v.group, v.tile_set, -1) for v, outcome in zip(loaded_sets, outcomes) if v.doubts(outcome)
+    suspect = {
+        id(v): LoadedTiles(v.group, v.tile_set, -1)
+        for v, outcome in zip(loaded_sets, outcomes)
+        if v.needs_divergence_check(outcome)
     }
-    at_start = dict(zip(doubted, _measured(_load_all([*doubted.values()]), dispatch)))
+    at_start = dict(zip(suspect, _measured(_load_round_robin([*suspect.values()]), dispatch)))
     for loaded, outcome in zip(loaded_sets, outcomes):
-        loaded.settle(outcome, at_start.get(id(loaded)))
+        loaded.store_outcome(outcome, at_start.get(id(loaded)))
 
 
 def _advance_together(items: Sequence[WorkItem], dispatch: Dispatch) -> None:
-    """Takes the runs that lag most through some blocks, or some full-batch steps."""
+    """Advances the runs at the earliest step through some blocks, or some full-batch steps."""
     job, deadline = items[0].group.job, time.monotonic() + pacing.ROUND
     clock, offset = min(int(e.group.clock[e.mine].min()) for e in items), int(job.problem.offset)
-    # Runs that go on after a test stop at the next that are ahead of them, so that they then share their passes.
+    # Runs that resume after a test stop where they catch up with others, so that they then share their passes.
     ahead = np.concatenate([e.group.clock[e.mine & (e.group.clock > clock)] for e in items])
     items = [e._replace(limit=int(ahead.min(initial=e.limit))) for e in items]
     tile_sets = [
@@ -63,7 +65,7 @@ def _advance_together(items: Sequence[WorkItem], dispatch: Dispatch) -> None:
         for tile_set in e.group.tile_sets(np.flatnonzero(e.mine & (e.group.clock == clock)))
     ]
     item_of = {LoadedTiles(item.group, tile_set, clock): item for item, tile_set in tile_sets}
-    going = _load_all([*item_of])
+    going = _load_round_robin([*item_of])
     while True:
         block, until = None, clock + 1
         if job.problem.config.sampler is None:
@@ -114,13 +116,13 @@ def _measured(loaded_sets: Sequence[LoadedTiles], dispatch: Dispatch) -> list[An
 
 
 def _add_up(loaded_sets: Sequence[LoadedTiles], stage_of: Callable[[LoadedTiles], Any], dispatch: Dispatch) -> None:
-    """One pass over the data gives every voyage the totals that its stage takes."""
+    """Makes one pass over the data, and gives each loaded tile set the totals that its stage needs."""
     wanting = [loaded for loaded in loaded_sets if stage_of(loaded).totals]
     for group in _grouped(wanting, lambda loaded: (id(loaded.group.job.source), loaded.group.job.pass_order)):
         job, workers = group[0].group.job, group[0].group.workers
         assert job.source is not None
         accumulators = [PassAccumulator(loaded, stage_of(loaded).totals) for loaded in group]
-        # Cores that no voyage would use take further blocks.
+        # Cores that no tile set would use take further blocks.
         blocks, at_once = job.source.blocks(job.pass_order), max(1, workers.lanes.count(group[0].device) // len(group))
         while wave := [(row, _copies(block, group)) for row, block in itertools.islice(blocks, at_once)]:
             dispatch([t.task(row, rows_of(c[t.device]), c[t.device]) for row, c in wave for t in accumulators])
@@ -130,8 +132,8 @@ def _add_up(loaded_sets: Sequence[LoadedTiles], stage_of: Callable[[LoadedTiles]
             loaded.totals = accumulator.totals
 
 
-def _load_all(loaded_sets: list[LoadedTiles]) -> list[LoadedTiles]:
-    """Each stays on one device for the whole round."""
+def _load_round_robin(loaded_sets: list[LoadedTiles]) -> list[LoadedTiles]:
+    """Loads the tile sets onto the devices, round-robin. Each stays on its device for the whole round."""
     return [v.load(v.group.workers.lanes[index % len(v.group.workers.lanes)]) for index, v in enumerate(loaded_sets)]
 
 

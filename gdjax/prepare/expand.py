@@ -1,4 +1,4 @@
-"""Expands a call's axes into cells: groups of runs that differ only in numbers."""
+"""Expands a call's axes into cells: sets of runs that differ only in numbers, each of which becomes a job."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ def _classes(found: Occurrence, places: np.ndarray, dynamic: Dynamic) -> Iterato
             if any(index_of(leaf) is not None for leaf in jax.tree.leaves(entry, is_listed_array)):
                 check_indexes(getattr(found.put(entry), found.argument), name)
             entry = as_arrays(entry, name)
-        classes.setdefault(_call_shapes(entry, role, dynamic), []).append((place, entry))
+        classes.setdefault(_program_key(entry, role, dynamic), []).append((place, entry))
     for members in classes.values():
         chosen, entries = np.array([place for place, _ in members]), [entry for _, entry in members]
         yield chosen, entries[0] if len(entries) == 1 else _stacked(entries, chosen, axis, role, dynamic)
@@ -127,7 +127,7 @@ def _stacked_examples(axis: Axis) -> list[Any]:
 
 
 def _example(stack: Any, axis: Axis) -> Any:
-    """An axis of plain numbers stands for Python numbers, but a start's floats keep their dtype."""
+    """One value of a stack. An axis of plain numbers gives a Python number, but a start's floats keep their dtype."""
     plain = stack is axis.labels and stack.dtype in (bool, np.int32, np.int64, np.float32, np.float64)
     return stack[0].item() if plain else stack[0]
 
@@ -147,7 +147,7 @@ def _flattened(entry: PyTree, role: Role, dynamic: Dynamic) -> tuple[list[Any], 
     return leaves, [_vectorizes(leaf, role, dynamic) for leaf in leaves], treedef
 
 
-def _call_shapes(entry: PyTree, role: Role, dynamic: Dynamic) -> Hashable:
+def _program_key(entry: PyTree, role: Role, dynamic: Dynamic) -> Hashable:
     def describe(leaf: Any, vectorizes: bool) -> Any:
         if not vectorizes:
             return (type(leaf), leaf) if isinstance(leaf, int | float | str | np.generic) else id(leaf)

@@ -20,8 +20,10 @@ LAST_STEP = 2**31 - 2
 
 
 class Spacing(NamedTuple):
-    """Marks `stride` steps apart. With a `density`, the stride doubles after `2 * density` marks, and again after
-    each `density` more: runs that stop early and late both get a curve, and the count grows with log(budget).
+    """The marks, or steps at which history is recorded, `stride` steps apart.
+
+    With a `density`, the stride doubles after `2 * density` marks, and again after each `density` more: runs that stop
+    early and late both get a curve, and the count grows with log(budget).
     """
 
     stride: int
@@ -31,7 +33,7 @@ class Spacing(NamedTuple):
         return -(-budget // self.stride) + 1 if self.density is None else len(self.marks(budget))
 
     def marks(self, budget: int) -> np.ndarray:
-        """Up to the first that is at or past `budget`, so that a larger budget only adds to them."""
+        """The marks up to the first that is at or past `budget`, so that a larger budget only adds to them."""
         if self.density is None:
             return np.minimum(self.stride * np.arange(self.count(budget)), LAST_STEP).astype(np.int32)
         marks = _thinning_marks(self.stride, self.density)
@@ -46,7 +48,7 @@ def _thinning_marks(stride: int, density: int) -> np.ndarray:
 
 def is_costly(problem: Problem) -> bool:
     """Whether recording takes passes over the data."""
-    free = {"grad_norm", "params"} | ({"loss"} if problem.knows_loss or _tallies(problem) else set())
+    free = {"grad_norm", "params"} | ({"loss"} if problem.knows_loss or _sums_losses(problem) else set())
     return problem.rule.traits.looks_ahead or not free.issuperset(problem.config.recorded)
 
 
@@ -56,7 +58,7 @@ def record(problem: Problem, run: RunState) -> dict[str, PyTree]:
     if problem.config.noisy:
         norm = tree_norm(problem.rule.slope(run.x, run.grad)).astype(problem.config.dtype)
         values["grad_norm"] = jnp.where(run.status == RUNNING, norm, jnp.nan)  # an ended run's gradient is stale
-    if run.loss_sum is not None and _tallies(problem):
+    if run.loss_sum is not None and _sums_losses(problem):
         total, weight = run.loss_sum
         values["loss"] = jnp.where(weight > 0, total / jnp.where(weight > 0, weight, 1), run.loss)
     if problem.streamed:  # a pass for each point would cost too much, so these are of the point last evaluated
@@ -68,7 +70,7 @@ def record(problem: Problem, run: RunState) -> dict[str, PyTree]:
 
 
 def restart_loss_sum(run: RunState, due: Array) -> RunState:
-    """A run that has ended keeps its tally, since its last point may be recorded later."""
+    """Resets `loss_sum` if `due`. A run that has ended keeps it, since its last point may be recorded later."""
     due = due & (run.status == RUNNING)
     due &= run.status >= RUNNING  # a paused run has not reached the mark
     return run.replace(loss_sum=tree_where(due, jax.tree.map(jnp.zeros_like, run.loss_sum), run.loss_sum))
@@ -93,5 +95,5 @@ def finished_history(records: Mapping[str, PyTree], marks: np.ndarray, steps: An
     return jax.tree.map(blanked, {"step": xp.minimum(slots, steps).astype(exact), **records})
 
 
-def _tallies(problem: Problem) -> bool:
+def _sums_losses(problem: Problem) -> bool:
     return problem.config.noisy and (problem.streamed or not problem.rule.traits.looks_ahead)

@@ -175,10 +175,10 @@ class Table:
         return costs_of(self.metric(name), self.signs[name], self.status)
 
     def _no_winner(self) -> ValueError:
-        loss_sum = ", ".join(f"{count:,} {status.words}" for status, count in self.counts.items()) or "no runs"
+        endings = ", ".join(f"{count:,} {status.words}" for status, count in self.counts.items()) or "no runs"
         notes = "".join(f" {note}." for note in self._notes)
         return ValueError(
-            f"No run can win: each failed, was pruned or has a metric that is not finite ({loss_sum}).{notes}"
+            f"No run can win: each failed, was pruned or has a metric that is not finite ({endings}).{notes}"
         )
 
     @property

@@ -85,6 +85,8 @@ NO_MINIMA = {
     "flat maximum": (lambda p: 1 - p[0] ** 4 + p[0] ** 6 + p[1] ** 2, [0, 0]),
     "inflection": (lambda p: 1 + (p[0] - 1) ** 3 + (p[0] - 1) ** 4 + p[1] ** 2, [1, 0]),
     "saddle of the third order": (lambda p: (p[0] * p[1] * p[2] - 1) ** 2, [0, 0, 0]),
+    "inflection off the axes": (lambda p: (p[0] - p[1]) ** 2 + p[0] ** 3 + p[0] ** 4, [0, 0]),
+    "narrow dip along a flat line": (lambda p: (p.prod() - 1) ** 2 + 0.1 * jnp.sum(jnp.diff(p) ** 2), [0, 0, 0]),
     "saddle among many": (lambda p: jnp.sum(np.arange(1, 200) * p[1:] ** 2) + jnp.cos(p[0]), [0] * 200),
     "plateau of a rate": (lambda p: (jnp.exp(-p[0]) - 0.5) ** 2 + p[1] ** 2, [1e4, 0]),
 }
@@ -103,6 +105,27 @@ def test_a_stationary_point_that_is_no_minimum(name):
 def test_the_default_rule_leaves_it(name, least):
     result = gd.minimize(NO_MINIMA[name][0], np.float32(NO_MINIMA[name][1]))
     assert result.status == Status.CONVERGED and abs(result.loss - least) < 1e-5
+
+
+def test_two_components_that_start_alike_are_told_apart():
+    """While they are alike, moving weight between them is exactly flat, beside a direction that curves down."""
+    t, rng = np.linspace(0, 5, 60), np.random.default_rng(0)
+    fast, slow = rng.uniform(1.5, 4, (100, 1)), rng.uniform(0.05, 0.3, (100, 1))
+
+    def loss(p, y):
+        return jnp.mean((p[0] * jnp.exp(-p[1] * t) + p[2] * jnp.exp(-p[3] * t) - y) ** 2)
+
+    runs = gd.sweep(loss, np.ones(4), data=gd.Axis.stacked("y", 2 * np.exp(-fast * t) + np.exp(-slow * t)))
+    converged = runs.status == Status.CONVERGED
+    assert converged.mean() > 0.95 and runs.loss[converged].max() < 1e-10
+
+
+def test_a_factorization_from_ones_reaches_its_rank():
+    rng = np.random.default_rng(0)
+    targets = gd.Axis.stacked("target", rng.normal(size=(32, 6, 3)) @ rng.normal(size=(32, 3, 5)))
+    runs = gd.sweep(lambda p, a: jnp.mean((p[:6] @ p[6:].T - a) ** 2), np.ones((11, 3)), data=targets)
+    converged = runs.status == Status.CONVERGED
+    assert converged.mean() > 0.9 and runs.loss[converged].max() < 1e-8
 
 
 def test_the_far_tail_of_a_well_is_no_minimum():

@@ -52,7 +52,8 @@ def predict(candidate: Candidate, expansion: Expansion) -> Prediction:
     radii = root(ratio(2 * FLAT * space.eps * span, rounding, 1))
     lengths = ratio(abs(slopes), abs(curvatures), jnp.inf)
     lengths = jnp.where(abs(curvatures) > rounding, lengths, jnp.minimum(lengths, radii))
-    newton = -scales * jnp.sum((jnp.sign(slopes) * lengths)[:, None] * directions, 0)
+    idle = (abs(curvatures) <= rounding) & (abs(slopes) * lengths <= FLAT * space.eps * abs(expansion.value))
+    newton = -scales * jnp.sum(jnp.where(idle, 0, jnp.sign(slopes) * lengths)[:, None] * directions, 0)
     unbounded = jnp.any((diagonal == 0) & (expansion.slope != 0))
     gain = dot(abs(slopes), lengths) / 2 + 0 * jnp.sum(curvatures)  # a curvature that is not finite proves nothing
 
@@ -76,10 +77,14 @@ def predict(candidate: Candidate, expansion: Expansion) -> Prediction:
     flat_rows = [jnp.where(flat, known * scattered(k, point), 0) for k in range(FLAT_LINES)]
     sizeless = jnp.any(flat & (sizes == 0))
     flat_lines = group(flat_rows, flat.any(), 0.0, jnp.where(sizeless, FARTHEST, 4))
+    # A walk along a flat direction stays near the parameters' sizes. Far out, rounding would excuse any loss.
+    reach = ratio(16, jnp.max(jnp.where(sizes[None] > 0, abs(directions) / scales[None], 0), 1), FARTHEST)
+    reach = jnp.where(span > 0, jnp.minimum(radii, reach), reach)
+    bent = group(directions, (curvatures <= rounding) & (rounding > 0), jnp.maximum(-curvatures, rounding), reach)
     groups = [
         group(ulps, True, 0.0, 1.0),
         group([newton], jnp.any(newton != 0), 2 * gain, root(ratio(span, gain, 1))),
-        group(directions, (curvatures <= rounding) & (rounding > 0), jnp.maximum(-curvatures, rounding), radii),
+        bent._replace(first=jnp.minimum(bent.first, reach / 64)),
         flat_lines._replace(first=jnp.where(sizeless, 1 / FARTHEST, flat_lines.first)),
         group([jnp.where(flat, -point, 0)], jnp.any(flat & (point != 0)), 0.0, FARTHEST),  # back from a plateau
     ]

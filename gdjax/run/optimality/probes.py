@@ -62,7 +62,10 @@ class Probes(Record):
         noise = jnp.where(sampling & ~forward, jnp.maximum(self.noise, lesser), self.noise)
 
         length, resolution = self._length(candidate, expansion, prediction), self.resolution(candidate, expansion)
-        lower, rose = ~sampling & (drop > self.drop), ~(drop >= self.drop - resolution)
+        bend = jnp.where(self.place // 2 > NEWTON, self._row(lines.curvatures) * length * length, 0)
+        # Rounding alone must not carry a search along a flat direction.
+        lower = ~sampling & (drop > self.drop + jnp.where(self.place // 2 > NEWTON, resolution / 2, 0))
+        rose = ~(drop >= self.drop - resolution - bend)
         found = jnp.where(lower, drop, self.drop) > resolution
         shortens = self._shortens(candidate, expansion, prediction)
         worth_shortening = (length * prediction.gain > resolution) & (length > GROWTH**-8.0)

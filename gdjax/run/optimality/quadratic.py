@@ -15,6 +15,7 @@ from gdjax.rules.line_search.flat import dot, peak, ratio, root
 from gdjax.run.second_order import scattered
 
 DENSE_SIZE = 64  # parameters, up to which every direction is measured
+SMALL_PIVOT = 0.01  # of its diagonal entry; the usual threshold of sparse symmetric solvers
 SWEEPS = 8  # of equilibration; each halves the logarithm of the imbalance between parameters
 FLAT = 16  # machine epsilons of the diagonal's size, within which a curvature may be rounding
 FLATTEST = 1e-10  # curvature that conjugate gradients wait for, since resolving less takes them too long
@@ -42,24 +43,26 @@ class Goal(NamedTuple):
 class GramSchmidt(Record):
     """Makes each coordinate conjugate to those before it, and measures its curvature afresh.
 
-    Forming the Hessian would square a least-squares problem's condition number, and this does not.
+    Forming the Hessian would square a least-squares problem's condition number, and this does not. A coordinate with
+    a small or negative pivot is put off until the others are done, since dividing by it would swamp them.
     """
 
-    count: Array
+    visited: Array
+    finished: Array
     directions: Array
     images: Array  # the Hessian times each direction, over its pivot
     pivots: Array
-    curvatures: Array
+    curvatures: Array  # for a coordinate that is put off, what the finished ones leave of it
     diagonal: Array
 
     @classmethod
     def empty(cls, like: Array) -> GramSchmidt:
         matrix, vector = jnp.zeros((like.size, like.size), like.dtype), jnp.zeros_like(like)
-        return cls(jnp.zeros((), jnp.int32), matrix, matrix, vector, vector, vector)
+        return cls(vector > 0, vector > 0, matrix, matrix, vector, vector, vector)
 
     @property
     def done(self) -> Array:
-        return self.count >= self.pivots.size
+        return self.finished.all()
 
     @property
     def quadratic(self) -> Quadratic:
@@ -76,23 +79,34 @@ class GramSchmidt(Record):
         product -= jnp.sum(left[:, None] * self.images, 0)
         curvature = dot(direction, product)
         own = abs(curvature) + dot(self._couplings * self.pivots, self._couplings)
-        magnitude = dot(direction * jnp.where(row, own, self.diagonal), direction)
-        # A pivot that is not clearly positive only has to keep the later directions finite and independent.
-        pivot = jnp.where(curvature > 0, curvature, jnp.maximum(-curvature, FLAT * goal.eps * magnitude))
-        pivot = jnp.maximum(pivot, (FLAT * goal.eps) ** 2 * magnitude)
-        pivot = jnp.where(pivot > 0, pivot, peak(product))  # as for x * y at 0
+        diagonal = jnp.where(row & (self.diagonal == 0), own, self.diagonal)
+        magnitude, others = dot(direction * diagonal, direction), ~self.finished & ~row
+        finishes = self.visited.all() | ~others.any() | (curvature > SMALL_PIVOT * own) | jnp.all(product == 0)
+
+        # Two directions that are flat but coupled, as for x * y at 0, curve down when mixed in equal parts.
+        coupling = root(magnitude) * peak(jnp.where(others, ratio(product, root(diagonal)), 0))
+        pivot = jnp.where(curvature > 0, jnp.maximum(curvature, (FLAT * goal.eps) ** 2 * magnitude), 0)
+        pivot = jnp.where(coupling > 4 * abs(curvature) + goal.eps**0.5 * magnitude, coupling, pivot)
+        pivot = jnp.where(self.visited.all(), jnp.where(magnitude > 0, pivot, peak(product)), curvature)
+        pivot, kept = jnp.where(finishes & (pivot > 0), pivot, 0), row & finishes
+        remaining = self.curvatures - jnp.where(others, ratio(product, pivot) * product, 0)
         return GramSchmidt(
-            count=self.count + 1,
-            directions=jnp.where(row[:, None], direction[None], self.directions),
-            images=jnp.where(row[:, None], ratio(product, pivot)[None], self.images),
-            pivots=jnp.where(row, pivot, self.pivots),
-            curvatures=jnp.where(row, curvature, self.curvatures),
-            diagonal=jnp.where(row, jnp.where(magnitude > 0, own, pivot), self.diagonal),
+            visited=self.visited | row,
+            finished=self.finished | kept,
+            directions=jnp.where(kept[:, None], direction[None], self.directions),
+            images=jnp.where(kept[:, None], ratio(product, pivot)[None], self.images),
+            pivots=jnp.where(kept, pivot, self.pivots),
+            curvatures=jnp.where(row, curvature, remaining),
+            diagonal=jnp.where(kept & (diagonal == 0), pivot, diagonal),
         )
 
     @property
     def _next(self) -> Array:
-        return jnp.arange(self.pivots.size, dtype=jnp.int32) == self.count
+        """The first that is new; after those, the one that has most of its curvature left."""
+        share = jnp.nan_to_num(ratio(abs(self.curvatures), self.diagonal), posinf=0)
+        rank = jnp.where(self.finished, -1, jnp.where(self.visited, share, jnp.inf))
+        places = jnp.arange(rank.size, dtype=jnp.int32)
+        return places == jnp.min(jnp.where(rank == rank.max(), places, rank.size))
 
     @property
     def _couplings(self) -> Array:

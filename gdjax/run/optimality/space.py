@@ -50,12 +50,16 @@ class Space(NamedTuple):
 
     def along_face(self, vector: Array, grad: Array, direction: Array) -> Array:
         """`direction` without the part that constraints and kinks forbid."""
-        return directional_derivative(lambda grad: self._slope((vector, grad)), grad, direction)[1]
+        return directional_derivative(lambda grad: self._slope((vector, grad)), self._raised(grad), direction)[1]
 
     def curvature(self, vector: Array, grad: Array, direction: Array, product: Array) -> Array:
         """The slope's derivative along `direction`, given the gradient's. It adds how the face and any penalty bend."""
-        change = directional_derivative(self._slope, (vector, grad), (direction, product))[1]
+        change = directional_derivative(self._slope, (vector, self._raised(grad)), (direction, product))[1]
         return self.along_face(vector, grad, change)
+
+    def _raised(self, grad: Array) -> Array:
+        """So that a parameter which a kink only just holds counts as free."""
+        return grad * (1 + 4 * self.eps) if self.penalized else grad
 
     def _slope(self, at: tuple[Array, Array]) -> Array:
         return self.flat(self.rule.slope(self.point(at[0]), self.tangent(at[1])))

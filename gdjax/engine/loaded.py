@@ -19,7 +19,7 @@ from gdjax.pytree import Column, PyTree
 from gdjax.run.history import is_costly
 from gdjax.run.outcome import Outcome, judged_status
 from gdjax.run.status import RUNNING
-from gdjax.run.step import RunState
+from gdjax.run.step import RunState, paused_at_budget
 
 
 class LoadedTiles:
@@ -88,6 +88,10 @@ class LoadedTiles:
 
     def park(self) -> None:
         assert self.run is not None
+        if self.clock == self.group.job.budget and self.group.job.problem.config.check_every > 1:
+            counters = {name: getattr(self.run, name) for name in ("status", "steps", "sizes", "trigger")}
+            status = paused_at_budget(self.group.job.problem, self.run.replace(**jax.device_get(counters))).status
+            self.run = self.run.replace(status=status)
         group, rows, status = self.group, self.tile_set.rows, self.status
         group.state.put(self.tile_set, self.run)
         group.clock[rows], group.status[rows], group.finalized[rows] = self.clock, status, False

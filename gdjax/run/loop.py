@@ -19,7 +19,7 @@ from gdjax.run.history import is_costly, record, restart_loss_sum
 from gdjax.run.optimality.verification import verified
 from gdjax.run.problem import Problem, RngStreams
 from gdjax.run.status import RUNNING
-from gdjax.run.step import RunState, accept, evaluate, move, review
+from gdjax.run.step import RunState, accept, evaluate, move, paused_at_budget, review
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 Carry = tuple[RunState, Array]  # and the clock: the last step taken, -1 at first
@@ -77,7 +77,7 @@ class Loop:
             records = jax.tree.map(
                 jax.vmap(lax.select), jax.tree.map(lambda _: marks > clock, records), records, earlier
             )
-            return verified(self.problem, run), run.steps, records
+            return verified(self.problem, paused_at_budget(self.problem, run)), run.steps, records
 
         start = run, jnp.int32(-1), self._blanks(run, len(marks))
         run, _, records = lax.while_loop(lambda state: _goes_on(state[:2], budget), go_on, start)

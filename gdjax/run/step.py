@@ -178,11 +178,19 @@ def review(problem: Problem, run: RunState, due: Array) -> RunState:
         if config.noisy:
             checked = after_noisy_check(trigger, x, values["loss"], run.first_loss, config.partition.eps)
             run = run.replace(trigger=(trigger := tree_where(due, checked, trigger)))
-        pauses = (
-            due & (status == RUNNING) & fires(trigger, run.steps, values["grad_norm"], problem.rule.traits.searches)
-        )
+        pauses = due & (status == RUNNING) & fires(trigger, run.steps, values["grad_norm"])
         status = jnp.where(running & (status == Status.STALLED), HALTED, jnp.where(pauses, PAUSED, status))
     return run.replace(status=status.astype(jnp.int32), stop_state=tree_where(due, stop_state, run.stop_state))
+
+
+def paused_at_budget(problem: Problem, run: RunState) -> RunState:
+    """Gives the second-order test to a run whose budget ends between two checks. Takes NumPy or JAX arrays."""
+    config = problem.config
+    if run.trigger is None or config.check_every == 1 or config.noisy or config.keep:
+        return run
+    due = (run.status == RUNNING) & (run.steps % config.check_every != 0)
+    pauses = due & fires(run.trigger, run.steps, run.sizes["grad_norm"])
+    return run.replace(status=run.status.__array_namespace__().where(pauses, PAUSED, run.status))
 
 
 def solution(problem: Problem, run: RunState) -> PyTree:

@@ -89,6 +89,8 @@ def test_an_optimizer_that_waits_has_not_stalled():
 
 def test_a_check_at_the_end_of_the_budget():
     assert gd.minimize(quadratic, 1.0, GD(1), steps=5, check_every=10).status == gd.Status.CONVERGED
+    traced = jax.jit(lambda x: gd.minimize(quadratic, x, GD(1), steps=5, check_every=10).status)
+    assert traced(1.0) == gd.Status.CONVERGED
 
 
 @pytest.mark.parametrize("switch", [jax.debug_nans, jax.debug_infs, jax.disable_jit])

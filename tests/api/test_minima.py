@@ -54,7 +54,9 @@ def test_an_invariant_groups_the_copies_too(cluster):
 
 @pytest.fixture(scope="module")
 def wells():
-    return gd.sweep(well, starts([-2, 1], [-0.5, 0], [0, 1], [3, 3], [np.nan, 0]))
+    return gd.sweep(
+        well, starts([-2, 1], [-0.5, 0], [0, 1], [3, 3], [np.nan, 0]), stop=gd.GradNorm(1e-5)
+    )  # which a saddle passes
 
 
 def test_a_saddle_is_left_out_and_the_list_says_so(wells):
@@ -136,7 +138,11 @@ def test_a_saddle_among_many_parameters_is_found_without_the_whole_hessian():
     points = np.ones((3, 1000))
     points[:, 0] = [-2, 0, 2]
     scales = np.geomspace(1, 30, 999, dtype=np.float32)
-    minima = gd.sweep(lambda x: (x[0] ** 2 - 1) ** 2 + jnp.sum(scales * x[1:] ** 2), starts(*points)).minima()
+
+    def loss(x):
+        return (x[0] ** 2 - 1) ** 2 + jnp.sum(scales * x[1:] ** 2)
+
+    minima = gd.sweep(loss, starts(*points), stop=gd.GradNorm(1e-5)).minima()
     assert len(minima) == 2 and minima.of_run[1] == -1 and minima.left_out == {SADDLE: 1}
 
 

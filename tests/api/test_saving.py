@@ -124,7 +124,7 @@ def test_float64_restarts_keep_their_digits_and_their_minima(path):
         return (x * x - 2) ** 2
 
     with jax.enable_x64(True):
-        runs = gd.sweep(well, gd.Axis("x", [-2.0, 0.0, 1.0]))
+        runs = gd.sweep(well, gd.Axis("x", [-2.0, 0.0, 1.0]), stop=gd.GradNorm(1e-11))
         runs.save(path)
     loaded = gd.load(path)
     assert loaded[2].params == loaded.rerun(2, loss=well).params == pytest.approx(2**0.5, rel=1e-10)

@@ -186,7 +186,7 @@ class ConjugateGradients(Record):
         return self.replace(
             count=jnp.where(ends, SWEEPS, self.count + 1),
             solved=jnp.where(blocked, 2, self.solved + ends.astype(jnp.int32)),
-            complete=jnp.where(first, converged | ~usable, self.complete),
+            complete=jnp.where(first, converged | (~usable & (curvature >= -SMALL_PIVOT * length)), self.complete),
             residual=jnp.where(ends, fresh, residual),
             direction=jnp.where(ends, fresh, residual + ratio(left, square) * direction),
             found=self.found + weights[:, None] * direction[None],

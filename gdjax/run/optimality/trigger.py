@@ -5,7 +5,7 @@ It chooses only when the test is made. Every quantity in it is a loss or a ratio
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,13 @@ from gdjax.pytree import PyTree, tree_sum
 QUIET_STEPS, QUIET_TRIALS = 8, 2  # in a row. A search needs fewer, since it has no momentum that could be turning
 QUIET_GAIN = 2.0**-12  # machine epsilons of the loss. Slopes resolve much finer gains than values do
 QUIET_MOVE = 4  # machine epsilons of a parameter
+JITTER_STEPS, JITTER_MOVE = 128, 256  # a rate near its limit magnifies rounding, so its steps never become quiet
 SLOW_GAIN, SLOW_STEPS = 1e-3, 128  # a search that crawls for so long may gain from the test's Newton step
 
 
 class Trigger(NamedTuple):
     first_sizes: PyTree  # of the parameters, from the start or from their first move
-    quiet: Array  # steps, or checks of a noisy run, in a row
+    quiet: Array  # the unbroken run of small steps, in which a quiet one counts for many that jitter
     due: Array  # the first step at which the test may be made again
     last_loss: Array  # at the last test, or at the last check of a noisy run
     redirected: Array  # the test has chosen the next point, in place of the rule
@@ -37,27 +38,32 @@ def after_step(
 ) -> Trigger:
     """Takes in a step that led to `x`, where the loss has this slope."""
 
-    def excess(x: Array, change: Array, slope: Array, first: Array) -> Array:
-        """The step's gain to first order, less what rounding the parameter could give."""
-        return abs(slope) * (jnp.where(abs(x) > eps * first, abs(change), 0) - QUIET_MOVE * eps * abs(x))
+    def gain_of(x: Array, change: Array, slope: Array, first: Array) -> Array:
+        """To first order. A parameter that has all but vanished no longer counts."""
+        return abs(slope) * jnp.where(abs(x) > eps * first, abs(change), 0)
 
-    gain = tree_sum(jax.tree.map(excess, x, change, slope, trigger.first_sizes)).astype(loss.dtype)
-    quiet = gain <= QUIET_GAIN * eps * abs(loss)
+    gain = tree_sum(jax.tree.map(gain_of, x, change, slope, trigger.first_sizes)).astype(loss.dtype)
+    rounding = eps * tree_sum(jax.tree.map(lambda x, slope: abs(slope) * abs(x), x, slope)).astype(loss.dtype)
+    quiet = gain <= QUIET_GAIN * eps * abs(loss) + QUIET_MOVE * rounding
     if searches:
         wait = SLOW_STEPS + 8 * sum(leaf.size for leaf in jax.tree.leaves(x))  # which repays the test's products
-        quiet |= (step - trigger.due >= min(wait, 2**30)) & (gain <= SLOW_GAIN * abs(loss))
-    return trigger._replace(first_sizes=_sized(trigger, x), quiet=jnp.where(quiet & (step > 0), trigger.quiet + 1, 0))
+        slow = (step - trigger.due >= min(wait, 2**30)) & (gain <= SLOW_GAIN * abs(loss))
+        credit = jnp.where(quiet | slow, JITTER_STEPS // QUIET_TRIALS, 0)
+    else:
+        jitters = gain <= eps * abs(loss) + JITTER_MOVE * rounding
+        credit = jnp.where(quiet, JITTER_STEPS // QUIET_STEPS, jitters.astype(jnp.int32))
+    return _credited(trigger, x, jnp.where(step > 0, credit, 0))
 
 
 def after_noisy_check(trigger: Trigger, x: PyTree, loss: Array, first_loss: Array, eps: float) -> Trigger:
     """No batch's gradient can be trusted, so this goes by the loss over all the data."""
     quiet = abs(loss - trigger.last_loss) <= eps * jnp.maximum(16 * abs(loss), eps**0.5 * abs(first_loss))
-    count = jnp.where(quiet, trigger.quiet + QUIET_STEPS // 2, 0)
-    return trigger._replace(first_sizes=_sized(trigger, x), quiet=count, last_loss=loss)
+    return _credited(trigger, x, jnp.where(quiet, JITTER_STEPS // 2, 0))._replace(last_loss=loss)
 
 
-def fires(trigger: Trigger, step: Array, grad_norm: Array, searches: bool) -> Array:
-    return ((trigger.quiet >= (QUIET_TRIALS if searches else QUIET_STEPS)) | (grad_norm == 0)) & (step >= trigger.due)
+def fires(trigger: Trigger, step: Any, grad_norm: Any) -> Any:
+    """Takes NumPy or JAX arrays."""
+    return ((trigger.quiet >= JITTER_STEPS) | (grad_norm == 0)) & (step >= trigger.due)
 
 
 def postponed(trigger: Trigger, step: Array, redirected: Array) -> Trigger:
@@ -66,5 +72,7 @@ def postponed(trigger: Trigger, step: Array, redirected: Array) -> Trigger:
     return trigger._replace(quiet=jnp.zeros_like(step), due=step + wait, redirected=redirected)
 
 
-def _sized(trigger: Trigger, x: PyTree) -> PyTree:
-    return jax.tree.map(lambda first, leaf: jnp.where(first > 0, first, abs(leaf)), trigger.first_sizes, x)
+def _credited(trigger: Trigger, x: PyTree, credit: Array) -> Trigger:
+    first_sizes = jax.tree.map(lambda first, leaf: jnp.where(first > 0, first, abs(leaf)), trigger.first_sizes, x)
+    quiet = jnp.where(credit > 0, jnp.minimum(trigger.quiet + credit, JITTER_STEPS), 0)
+    return trigger._replace(first_sizes=first_sizes, quiet=quiet.astype(jnp.int32))

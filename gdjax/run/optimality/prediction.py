@@ -53,7 +53,8 @@ def predict(candidate: Candidate, expansion: Expansion) -> Prediction:
     lengths = ratio(abs(slopes), abs(curvatures), jnp.inf)
     lengths = jnp.where(abs(curvatures) > rounding, lengths, jnp.minimum(lengths, radii))
     idle = (abs(curvatures) <= rounding) & (abs(slopes) * lengths <= FLAT * space.eps * abs(expansion.value))
-    newton = -scales * jnp.sum(jnp.where(idle, 0, jnp.sign(slopes) * lengths)[:, None] * directions, 0)
+    lengths = jnp.where(idle, 0, lengths)  # a symmetry's slope is rounding too
+    newton = -scales * jnp.sum((jnp.sign(slopes) * lengths)[:, None] * directions, 0)
     unbounded = jnp.any((diagonal == 0) & (expansion.slope != 0))
     gain = dot(abs(slopes), lengths) / 2 + 0 * jnp.sum(curvatures)  # a curvature that is not finite proves nothing
 

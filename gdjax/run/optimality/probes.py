@@ -37,9 +37,12 @@ class Probes(Record):
         return MARGIN * (self.noise + candidate.space.eps * abs(expansion.value) / 2) + floor
 
     def resolution(self, candidate: Candidate, expansion: Expansion) -> Array:
-        """The change between two points that may be rounding. A constraint's own rounding meets the whole gradient."""
-        rounding = self.rounding(candidate, expansion)
-        return rounding + MARGIN * candidate.space.eps * dot(abs(expansion.grad), abs(expansion.point))
+        """The change between two points that may be rounding.
+
+        Far points share none of their rounding, unlike the samples. A constraint's own meets the whole gradient.
+        """
+        size = 2 * abs(expansion.value) + dot(abs(expansion.grad), abs(expansion.point))
+        return self.rounding(candidate, expansion) + MARGIN * candidate.space.eps * size
 
     def request(self, candidate: Candidate, expansion: Expansion, prediction: Prediction) -> Array:
         """Where the loss is needed next."""

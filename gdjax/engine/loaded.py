@@ -90,8 +90,8 @@ class LoadedTiles:
         assert self.run is not None
         if self.clock == self.group.job.budget and self.group.job.problem.config.check_every > 1:
             counters = {name: getattr(self.run, name) for name in ("status", "steps", "sizes", "trigger")}
-            status = paused_at_budget(self.group.job.problem, self.run.replace(**jax.device_get(counters))).status
-            self.run = self.run.replace(status=status)
+            on_host = paused_at_budget(self.group.job.problem, self.run.replace(**jax.device_get(counters)))
+            self.run = self.run.replace(status=on_host.status)
         group, rows, status = self.group, self.tile_set.rows, self.status
         group.state.put(self.tile_set, self.run)
         group.clock[rows], group.status[rows], group.finalized[rows] = self.clock, status, False

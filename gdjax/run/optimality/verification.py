@@ -23,8 +23,9 @@ from gdjax.run.problem import Problem
 from gdjax.run.status import PAUSED, RUNNING, Status
 from gdjax.run.step import RunState, is_stuck, solution
 
-ULPS = 32  # by which the gradient's rounding may leave a run short of the minimum
-LARGEST_SHARE = 1e-3  # of the loss, that such a step may leave; one very stiff parameter would excuse much more
+LARGEST_SHARE = (
+    1e-3  # of the loss, that a very short Newton step may leave; one very stiff parameter would excuse much more
+)
 LOSS_DIGITS = 0.625  # the share of its digits that the loss must have in any other case; float64 needs only seven
 # Machine epsilons of the height. A larger gain counts even if a constant in the loss hides it, so a run that can still
 # move gets half of its parameters' digits right.
@@ -113,7 +114,7 @@ def _is_minimum(candidate: Candidate, state: Verification, prediction: Predictio
     last_resort = jnp.maximum(STUCK_HEIGHT_SHARE * eps * height, (4 * eps) ** 2 * abs(value))
     small = gain <= jnp.where(stuck, last_resort, HEIGHT_SHARE * eps * height)
     # Rounding across a narrow valley can dwarf the gain along it, so it excuses only a short step or an exact fit.
-    short = (prediction.step_height <= (ULPS * eps) ** 2 * height) & (gain <= LARGEST_SHARE * abs(value))
+    short = (prediction.step_height <= eps ** (2 * DIGITS) * height) & (gain <= LARGEST_SHARE * abs(value))
     excused = short | (abs(value) <= rounding)
     spent = (gain <= rounding) & small & (excused | (gain <= max(eps**LOSS_DIGITS, 1e-7) * abs(value)))
     if not exact:

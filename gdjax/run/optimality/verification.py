@@ -23,9 +23,8 @@ from gdjax.run.problem import Problem
 from gdjax.run.status import PAUSED, RUNNING, Status
 from gdjax.run.step import RunState, is_stuck, solution
 
-LARGEST_SHARE = (
-    1e-3  # of the loss, that a very short Newton step may leave; one very stiff parameter would excuse much more
-)
+# The most of the loss that a very short Newton step may gain. One very stiff parameter would excuse much more.
+LARGEST_SHARE = 1e-3
 LOSS_DIGITS = 0.625  # the share of its digits that the loss must have in any other case; float64 needs only seven
 # Machine epsilons of the height. A larger gain counts even if a constant in the loss hides it, so a run that can still
 # move gets half of its parameters' digits right.

@@ -150,7 +150,7 @@ def test_different_objectives_are_refused_and_each_is_judged_as_its_own():
     def loss(z, sign):
         return z.real**4 + sign * z.real**2 + z.imag**2
 
-    runs = gd.sweep(loss, 0j, args={"sign": gd.Axis("sign", [1.0, -1.0])})
+    runs = gd.sweep(loss, 0j, args={"sign": gd.Axis("sign", [1.0, -1.0])}, stop=gd.GradNorm(1e-5))
     with pytest.raises(ValueError, match=r"another function at each value of 'sign'.*sel\(sign="):
         runs.minima()
     assert len(runs.sel(sign=1).minima()) == 1 and runs.sel(sign=-1).minima().left_out == {SADDLE: 1}

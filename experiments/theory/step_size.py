@@ -19,7 +19,8 @@ def run(lab: Lab) -> Iterator[Verdict]:
     paths, diverged = runs.history["params"], runs.status == gd.Status.DIVERGED
 
     slowdown = np.log(1 - units[1]) / np.log(1 - units[0])
-    yield near("A third of a small rate multiplies the steps by", slowdown, runs.steps[0] / runs.steps[1], rel=0.02)
+    slow, fast = np.argmax(abs(paths[:2]) < 1e-12, axis=1)  # the steps to one distance from the minimum
+    yield near("A third of a small rate multiplies the steps by", slowdown, slow / fast, rel=0.02)
     yield near("Overshooting begins at lr L =", 1, _boundary(units, paths[:, 1] < 0), within=0.05)
     yield near("Divergence begins at lr L =", 2, _boundary(units, diverged), within=0.05)
 

@@ -26,7 +26,7 @@ def directional_derivative(function: Function, x: PyTree, v: PyTree, sizes: PyTr
     A difference moves no entry by more than a small share of its size. By default all have the size of the largest.
     """
     if (traced := _forward_mode(function, x)) is None:
-        return _differences(function, x, v, sizes)
+        return differences(function, x, v, sizes)
     closed, shapes = traced
     return jax.tree.structure(shapes).unflatten(
         jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves((x, v)))
@@ -36,7 +36,7 @@ def directional_derivative(function: Function, x: PyTree, v: PyTree, sizes: PyTr
 def linearized(function: Function, x: PyTree) -> tuple[PyTree, Function]:
     """`jax.linearize`, or differences as in `directional_derivative`."""
     if _forward_mode(function, x) is None:
-        return function(x), lambda v: _differences(function, x, v, None)[1]
+        return function(x), lambda v: differences(function, x, v, None)[1]
     return jax.linearize(function, x)
 
 
@@ -58,7 +58,8 @@ def _forward_mode(function: Function, x: PyTree) -> tuple[Any, PyTree] | None:
     return None if any(eqn.primitive.name == "custom_lin" for eqn in equations(closed.jaxpr)) else (closed, shapes)
 
 
-def _differences(function: Function, x: PyTree, v: PyTree, sizes: PyTree) -> tuple[PyTree, PyTree]:
+def differences(function: Function, x: PyTree, v: PyTree, sizes: PyTree) -> tuple[PyTree, PyTree]:
+    """`directional_derivative` by central differences."""
     dtype = real_dtype(x)
     if sizes is None:
         sizes = jax.tree.map(lambda _: tree_max(jax.tree.map(abs, x)), x)

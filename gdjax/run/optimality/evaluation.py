@@ -13,7 +13,7 @@ from gdjax.run.measure import tested_loss
 from gdjax.run.objective import Inputs
 from gdjax.run.optimality.expansion import Candidate
 from gdjax.run.problem import Problem
-from gdjax.run.second_order import directional_derivative
+from gdjax.run.second_order import differences, directional_derivative
 
 
 class Request(NamedTuple):
@@ -38,9 +38,10 @@ class Request(NamedTuple):
         if self.problem.streamed:
             (value, grad), (_, product) = self._from_sums(*self.problem.data.totals)
         else:
-            (value, grad), (_, product) = directional_derivative(
-                evaluate, self.point, self.tangent, self.candidate.sizes
-            )
+            # JAX's second derivative of abs(z) ** 2 is 0 or NaN at 0, which is where a complex fit ends.
+            is_complex = any(map(jnp.iscomplexobj, jax.tree.leaves(self.candidate.space.x)))
+            derivative = differences if is_complex else directional_derivative
+            (value, grad), (_, product) = derivative(evaluate, self.point, self.tangent, self.candidate.sizes)
         return value, grad, product
 
     def sums(self, rows: PyTree, first: Array) -> tuple[PyTree, PyTree]:

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 
 from tests.common import ROOT
 
@@ -41,6 +42,14 @@ def test_floors():
 
 def test_no_cycles():
     assert list(graphlib.TopologicalSorter(imports()).static_order())
+
+
+def test_unstable_interfaces_of_jax_are_in_one_file():
+    unstable = re.compile(r"jax\.(extend|experimental|core\.(?!Tracer))")
+    users = [
+        path.name for path in (ROOT / "gdjax").rglob("*.py") if unstable.search(path.read_text().replace("gdjax", ""))
+    ]
+    assert users == ["unstable.py"]
 
 
 def test_nothing_private_of_jax_is_used():

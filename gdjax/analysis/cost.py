@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
 
 from gdjax.analysis.surface import Options, Surface
 from gdjax.compile.options import COMPILER_OPTIONS
 from gdjax.core.tracing import equations, shape_of
+from gdjax.core.unstable import eval_jaxpr, jaxprs_in_params
 from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree, as_count
 from gdjax.rules import GradientDescent, Rule
@@ -85,7 +84,7 @@ def measure_cost(surface: Surface, rule: Rule, rows: int) -> StepCost:
 def _flops(jaxpr: Any) -> float:
     """XLA's count, taken before it hands products to libraries whose work it does not count."""
     consts, inputs = ([shape_of(var.aval) for var in group] for group in (jaxpr.constvars, jaxpr.invars))
-    lowered = jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr)).trace(consts, *inputs).lower()
+    lowered = jax.jit(lambda consts, *arrays: eval_jaxpr(jaxpr, *arrays, consts=consts)).trace(consts, *inputs).lower()
     counts: Any = (
         lowered.cost_analysis() or lowered.compile(COMPILER_OPTIONS).cost_analysis()
     )  # some backends count only once compiled

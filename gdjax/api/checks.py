@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.core.primitives import spread
+from gdjax.core.jaxpr import spread
 from gdjax.data.batches import Batches
 from gdjax.prepare.axis import Axis
 from gdjax.prepare.call import Call, Execution, local_devices

@@ -11,12 +11,12 @@ from jax import Array
 from gdjax.api.checks import check_call, check_flags, check_traced, warn_of_ended_schedules, warn_of_unused_seed
 from gdjax.api.placement import prepared_under, solo_group, solved_whole
 from gdjax.api.traced import minimize_traced
-from gdjax.core.tracing import is_tracing
+from gdjax.core.unstable import is_tracing
 from gdjax.engine.mesh import without_mesh
 from gdjax.prepare.build import prepare
 from gdjax.prepare.call import Call, Execution
+from gdjax.prepare.expand import first_in_call
 from gdjax.prepare.functions import most_dynamic
-from gdjax.prepare.occurrences import first_in_call
 from gdjax.prepare.settings import one_of
 from gdjax.prepare.sources import with_sources
 from gdjax.pytree import PyTree

@@ -13,7 +13,7 @@ from jax import Array
 
 from gdjax.api.checks import check_call, check_flags, warn_of_ended_schedules, warn_of_unused_seed
 from gdjax.api.placement import gathered
-from gdjax.core.tracing import is_tracing
+from gdjax.core.unstable import is_tracing
 from gdjax.engine.group import RunGroup
 from gdjax.engine.hosts import Hosts
 from gdjax.engine.mesh import without_mesh

@@ -15,22 +15,21 @@ from jax.custom_derivatives import SymbolicZero
 
 from gdjax.api.placement import row_mesh, split_by_rows
 from gdjax.compile.plan import GATHER_BYTES
-from gdjax.compile.signature import Signature, has_user_code, new_signature, rule_trace
+from gdjax.compile.signature import Signature, new_signature, rule_trace
 from gdjax.compile.spacing import spacing_of
 from gdjax.data.chunks import rows_of
 from gdjax.prepare.call import Execution
 from gdjax.pytree import PyTree, tree_bytes
+from gdjax.rules.selection import has_user_code
 from gdjax.rules.wrapper import innermost_name
-from gdjax.run.divergence import looks_diverged
 from gdjax.run.history import finished_history
 from gdjax.run.implicit import with_implicit_derivative
 from gdjax.run.job import Job
 from gdjax.run.loop import Loop
-from gdjax.run.outcome import Outcome, finalize, last_loss
+from gdjax.run.outcome import Outcome, assemble, finalize, last_loss
 from gdjax.run.problem import Origin, Problem
-from gdjax.run.report import assemble
 from gdjax.run.result import Result
-from gdjax.run.status import RUNNING, Status
+from gdjax.run.status import RUNNING, Status, looks_diverged
 from gdjax.run.step import RunState, begin
 
 Finished = tuple[RunState, Outcome, dict[str, PyTree]]

@@ -7,10 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import jaxprs_in_params
-
 from gdjax.compile.cpu.factorizations import FACTORIZATIONS
-from gdjax.core.primitives import (
+from gdjax.core.jaxpr import (
     ALONG_AXES,
     ELEMENTWISE,
     REARRANGING,
@@ -20,6 +18,7 @@ from gdjax.core.primitives import (
     multiplications,
     varying,
 )
+from gdjax.core.unstable import jaxprs_in_params
 
 # Nanoseconds on one core. Only their ratios decide a plan.
 ARITHMETIC, FUNCTION, MULTIPLICATION, OTHER = 0.05, 0.5, 0.03, 2.0

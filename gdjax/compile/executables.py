@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import jax
 
 from gdjax.compile.cache import forget
-from gdjax.core.walk import with_equations
+from gdjax.core.jaxpr import with_equations
+from gdjax.core.unstable import eval_jaxpr
 from gdjax.core.weak import Weak, weakened
 from gdjax.pytree import PyTree
 
@@ -38,7 +39,7 @@ class Source(NamedTuple):
     def lower(self) -> Any:
         # JAX keeps an executable for as long as its jaxpr lives, so each gets a jaxpr of its own.
         def program(argument: PyTree) -> PyTree:
-            outputs = jax.core.eval_jaxpr(self.closed.jaxpr, self.closed.consts, *jax.tree.leaves(argument))
+            outputs = eval_jaxpr(self.closed, *jax.tree.leaves(argument))
             return self.out_tree.unflatten(outputs)
 
         return jax.jit(program).lower(self.argument)

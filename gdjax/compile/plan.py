@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from gdjax.compile.cost import DISPATCH, MULTIPLICATION, Cost
 from gdjax.compile.hardware import Hardware
-from gdjax.core.primitives import is_plain_product, is_tiny_product, multiplications
+from gdjax.core.jaxpr import is_plain_product, is_tiny_product, multiplications
 
 VECTOR_WIDTH = 64  # LLVM unrolls a shorter loop over runs, and then fails to vectorize it
 CACHE_BYTES = 2**19  # a tile's state should stay in one core's cache

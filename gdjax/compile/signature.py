@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from gdjax.compile.cache import cached
@@ -17,15 +16,16 @@ from gdjax.compile.cost import READING, Cost
 from gdjax.compile.cpu.flipping import suits_flipping
 from gdjax.core.partition import Static
 from gdjax.core.tracing import Code, Traced, closed_fingerprint, primitives
+from gdjax.core.unstable import opened
 from gdjax.data.chunks import rows_of
-from gdjax.data.source import Totals, whole
-from gdjax.pytree import Column, PyTree, Record, is_key, tree_bytes
-from gdjax.rules.selection import Pinned
+from gdjax.data.source import whole
+from gdjax.pytree import Column, PyTree, is_key, tree_bytes
+from gdjax.rules.selection import has_user_code
 from gdjax.run.job import Job
 from gdjax.run.objective import batch_name
 from gdjax.run.optimality.verification import unverified
 from gdjax.run.problem import Origin, Problem
-from gdjax.run.step import accept, begin, move, review, solution
+from gdjax.run.step import begin, dry_step
 
 GRADIENT_PASSES = 3  # a loss with its gradient costs about this many evaluations of the loss
 
@@ -153,7 +153,7 @@ class Signature:
         nodes = jax.tree.leaves(problem, is_leaf=_is_traced)
         traces = [each for node in nodes if _is_traced(node) for each in (node, node.gradient) if each]
         names = frozenset().union(*(traced.code.primitives for traced in traces))
-        return names | primitives(rule_trace(self)[0].jaxpr) if has_user_code((problem.rule, problem.stop)) else names
+        return names | primitives(opened(rule_trace(self)[0])) if has_user_code((problem.rule, problem.stop)) else names
 
     @functools.cached_property
     def _step_loss(self) -> tuple[Code, int]:
@@ -196,17 +196,6 @@ def _is_traced(node: Any) -> bool:
     return type(node) is Traced
 
 
-def has_user_code(node: Any) -> bool:
-    """Whether a rule or criterion runs Python that may change, or be written anew, between two calls."""
-    if isinstance(node, Record):
-        return not type(node).__module__.startswith("gdjax.") or any(map(has_user_code, vars(node).values()))
-    if isinstance(node, Pinned):
-        return has_user_code(node.leaves)
-    if isinstance(node, tuple | list | dict):
-        return any(map(has_user_code, node.values() if isinstance(node, dict) else node))
-    return callable(node) or hasattr(node, "update")
-
-
 def rule_fingerprint(signature: Signature) -> Hashable:
     """A fingerprint of what the rule and the criteria compute."""
     closed, shapes = rule_trace(signature)
@@ -214,14 +203,7 @@ def rule_fingerprint(signature: Signature) -> Hashable:
 
 
 def rule_trace(signature: Signature) -> Any:
-    def every_hook(problem: Problem, origin: Origin) -> PyTree:
-        run = begin(problem, origin)
-        if problem.streamed:
-            problem = problem.replace(data=problem.data.replace(totals=Totals((run.loss, run.grad), (run.loss, None))))
-        run = accept(problem, move(problem, run, run.steps), run.loss, run.grad, run.steps)
-        return review(problem, run, jnp.asarray(True)), solution(problem, run)
-
-    return signature.abstractly(every_hook)
+    return signature.abstractly(lambda problem, origin: dry_step(problem, begin(problem, origin)))
 
 
 def _with_spec(leaf: Any, cohort_dims: list[str]) -> tuple[LeafSpec, Any]:

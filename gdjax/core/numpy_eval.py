@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from jax.extend.core import Literal
+
+from gdjax.core.unstable import Literal, opened
 
 SAME_NAME = (
     "add",
@@ -48,7 +49,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in
 
 def evaluate(closed: Any, *args: Any) -> list[np.ndarray]:
     """The outputs, for arrays of arguments that broadcast. Raises `NotImplementedError` for any other operation."""
-    jaxpr = getattr(closed, "jaxpr", closed)
+    jaxpr = opened(closed)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args]))
 
     def read(var: Any) -> np.ndarray:

@@ -14,9 +14,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, find_top_trace, jaxprs_in_params
 
-from gdjax.core.walk import bound, walk
+from gdjax.core.jaxpr import walk
+from gdjax.core.unstable import Literal, bound, eval_jaxpr, jaxprs_in_params, opened
 from gdjax.core.weak import weakened
 from gdjax.pytree import PyTree, Record, field, is_key, one_run, static
 
@@ -43,7 +43,7 @@ class Code:
         self.derivative = None if derivative is None else closed_fingerprint(derivative)
         self.fingerprint = Fingerprint((fingerprint(jaxpr), out_tree, self.derivative))
         self.arguments, self.out_tree = list(jaxpr.invars), out_tree
-        self._derivative_primitives = frozenset() if derivative is None else primitives(derivative.jaxpr)
+        self._derivative_primitives = frozenset() if derivative is None else primitives(opened(derivative))
         # Captured arrays become the first inputs, so that none stays attached.
         inputs, info = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info._replace(arg_names=None)
         self.jaxpr = jaxpr.replace(constvars=[], invars=inputs, debug_info=info)
@@ -75,7 +75,7 @@ class Traced(Record):
     gradient: Traced | None = None  # the value and gradient, when differentiating `code` would not give them
 
     def __call__(self, *args: PyTree) -> PyTree:
-        outputs = jax.core.eval_jaxpr(self.code.jaxpr, (), *self.consts, *jax.tree.leaves(args))
+        outputs = eval_jaxpr(self.code.jaxpr, *self.consts, *jax.tree.leaves(args))
         return self.code.out_tree.unflatten(outputs)
 
     @property
@@ -96,11 +96,6 @@ def shapes_of(tree: PyTree) -> PyTree:
     return jax.tree.map(shape_of, one_run(tree))
 
 
-def is_tracing() -> bool:
-    """Whether the caller is inside the user's jit, vmap or grad."""
-    return type(find_top_trace(())).__name__ != "EvalTrace"
-
-
 def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool = False) -> Traced:
     """`function` for arguments like `args`. If `differentiated`, its first output is a loss of its first argument."""
     # The new lambda keeps JAX from answering with an earlier trace of the same function.
@@ -108,11 +103,9 @@ def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool =
     if any(_hides_arrays(eqn) for eqn in closed.eqns):
         closed = jax.make_jaxpr(lambda *inputs: walk(closed, inputs, _inlined))(*closed.in_avals)
     if any(_too_wide(const) for const in closed.consts):  # as arguments they would be narrowed, so jit hides them
-        closed = jax.make_jaxpr(jax.jit(functools.partial(jax.core.eval_jaxpr, closed.jaxpr, closed.consts)))(
-            *closed.in_avals
-        )
-    traced = Traced(Code(closed.jaxpr, jax.tree.structure(shapes)), [_plain(const) for const in closed.consts])
-    rules = differentiated and CUSTOM_RULES & {eqn.primitive.name for eqn in equations(closed.jaxpr)}
+        closed = jax.make_jaxpr(jax.jit(functools.partial(eval_jaxpr, closed)))(*closed.in_avals)
+    traced = Traced(Code(opened(closed), jax.tree.structure(shapes)), [_plain(const) for const in closed.consts])
+    rules = differentiated and CUSTOM_RULES & {eqn.primitive.name for eqn in equations(opened(closed))}
     if not rules:
         return traced
 
@@ -128,7 +121,7 @@ def trace(function: Callable[..., PyTree], *args: PyTree, differentiated: bool =
     if any(isinstance(const, jax.core.Tracer) for const in gradient.consts):
         # A rule closes over an argument, which only a new call of the function itself can supply.
         return traced.replace(gradient=trace(jax.value_and_grad(lambda *inputs: function(*inputs)[0]), *args))
-    return traced.replace(code=Code(closed.jaxpr, traced.code.out_tree, gradient))
+    return traced.replace(code=Code(opened(closed), traced.code.out_tree, gradient))
 
 
 def _hides_arrays(eqn: Any) -> bool:
@@ -180,7 +173,7 @@ def fingerprint(jaxpr: Any) -> Hashable:
 
 def closed_fingerprint(closed: Any) -> Hashable:
     """The fingerprint of a jaxpr together with the values of its captured arrays."""
-    return fingerprint(getattr(closed, "jaxpr", closed)), tuple(map(_content, getattr(closed, "consts", ())))
+    return fingerprint(opened(closed)), tuple(map(_content, getattr(closed, "consts", ())))
 
 
 def _setting(value: Any) -> Hashable:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from gdjax.compile.hardware import Hardware
+from gdjax.core.unstable import live_devices, process_allgather
 from gdjax.engine.group import RunGroup
 from gdjax.engine.workers import Workers
 from gdjax.run.job import Job
@@ -79,8 +80,6 @@ class Hosts:
         """Every process's message."""
         if self.size == 1:
             return [message]
-        from jax.experimental.multihost_utils import live_devices, process_allgather
-
         # A collective times out on a late process within a minute. This barrier waits while that process lives.
         if jax.distributed.is_initialized():
             with live_devices(jax.devices()):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import jax
 from jax.sharding import Mesh
 
-from gdjax.core.tracing import is_tracing
+from gdjax.core.unstable import is_tracing
 
 
 @contextlib.contextmanager

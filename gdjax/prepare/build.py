@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.compile.signature import has_user_code
 from gdjax.core.partition import Partition
 from gdjax.core.tracing import shapes_of
 from gdjax.data.batches import Batches
@@ -23,7 +22,7 @@ from gdjax.rules import Frozen, Grouped, Muon, Schedule
 from gdjax.rules.base import Rule, State
 from gdjax.rules.optax_bridge import fitted_to
 from gdjax.rules.prox.term import Term
-from gdjax.rules.selection import is_function
+from gdjax.rules.selection import has_user_code, is_function
 from gdjax.run.job import Job
 from gdjax.run.packing import FEWEST_LEAVES, with_packing
 from gdjax.run.problem import KEY_KIND, Origin, Problem, RngStreams, StaticConfig

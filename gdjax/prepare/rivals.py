@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
 
-from gdjax.core.primitives import flags_of, varying
+from gdjax.core.jaxpr import flags_of, varying, walk
 from gdjax.core.tracing import fingerprint
-from gdjax.core.walk import bound, walk
+from gdjax.core.unstable import Literal, bound, opened
 from gdjax.prepare.coordinates import Coordinates
 from gdjax.prepare.expand import Cell
 from gdjax.pytree import Column, is_key
@@ -84,7 +83,7 @@ def _measure(job: Job) -> Measure:
         jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, weak_type=v.aval.weak_type) for v in traced.code.jaxpr.invars
     ]
     closed = jax.make_jaxpr(lambda *inputs: walk(traced.code.jaxpr, inputs, _inlined))(*like)
-    jaxpr, batch = getattr(closed, "jaxpr", closed), jax.tree.leaves(problem.val_data)
+    jaxpr, batch = opened(closed), jax.tree.leaves(problem.val_data)
     # The inputs are the captured arrays, the parameters, the batch, the args and perhaps a key.
     parameters = len(traced.code.arguments) - len(batch) - len(loss.args) - problem.config.has_key
     sources = ["captured"] * len(traced.consts) + ["model"] * parameters + ["data"] * len(batch)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.core.tracing import is_tracing
+from gdjax.core.unstable import is_tracing
 from gdjax.data.arrays import as_arrays, check_indexes, count_rows, is_listed_array
 from gdjax.data.batches import Batches
 from gdjax.data.frames import column_names, with_shape

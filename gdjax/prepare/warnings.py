@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import Literal
 
+from gdjax.core.jaxpr import ELEMENTWISE, called_jaxpr, flags_of, spread
 from gdjax.core.partition import Buffer, Partition
-from gdjax.core.primitives import ELEMENTWISE, called_jaxpr, flags_of, spread
 from gdjax.core.tracing import Code, Traced
+from gdjax.core.unstable import Literal, opened
 from gdjax.core.weak import memoized
 
 FLAT = ("stop_gradient", "sign", "floor", "ceil", "round")
@@ -74,10 +74,10 @@ def _scan_for_square(jaxpr: Any, marks: dict[Any, set[str]]) -> int:
     for eqn in jaxpr.eqns:
         name, found = eqn.primitive.name, set().union(*map(of, eqn.invars))
         if (inner := called_jaxpr(eqn)) is not None:
-            marks.update(zip(inner.jaxpr.invars, map(of, eqn.invars)))
-            if rows := _scan_for_square(inner.jaxpr, marks):
+            marks.update(zip(opened(inner).invars, map(of, eqn.invars)))
+            if rows := _scan_for_square(opened(inner), marks):
                 return rows
-            marks.update(zip(eqn.outvars, map(of, inner.jaxpr.outvars)))
+            marks.update(zip(eqn.outvars, map(of, opened(inner).outvars)))
             continue
         if name in ("sub", "add", "mul", "div"):
             column, row = sorted(eqn.invars, key=lambda var: var.aval.shape, reverse=True)

@@ -6,20 +6,23 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
 from gdjax.data.arrays import first_nonfinite
-from gdjax.engine.collect import collect
 from gdjax.engine.group import RunGroup
 from gdjax.engine.hosts import Hosts
 from gdjax.engine.progress import Progress
 from gdjax.engine.scheduler import Scheduler
 from gdjax.engine.workers import undebugged
 from gdjax.prepare.call import Execution
+from gdjax.run.history import finished_history
 from gdjax.run.job import Job
 from gdjax.run.metrics import ranking_metric
+from gdjax.run.outcome import assemble
+from gdjax.run.packing import Packed
 from gdjax.run.result import Remarks, Result
-from gdjax.run.status import Status
+from gdjax.run.status import RUNNING, Status
 from gdjax.run.stopping import GradNorm, LossBelow, Plateau
 from gdjax.search.halving import HalvingState
 from gdjax.storage.checkpoint import Store
@@ -85,3 +88,21 @@ def _remarks(job: Job, result: Result) -> Remarks:
     if not note and result.val_loss is not None and not np.isfinite(result.val_loss).all():
         note = first_nonfinite(problem.val_data, "val_data")
     return Remarks(limits=limits, note=note or "")
+
+
+def collect(group: RunGroup, halt: int) -> Result:
+    """One run's result if the group is `solo`, and else a result whose arrays have one entry a run."""
+    run, outcome = group.state.tree, group.outcome
+    stopped = np.where(group.pruned, Status.PRUNED, np.where(group.clock < group.job.budget, halt, Status.MAX_STEPS))
+    status = np.where(outcome.status == RUNNING, stopped, outcome.status).astype(np.int32)
+    steps = np.asarray(run.steps).reshape(-1)
+    history = finished_history(group.records, group.marks, steps)
+    if not group.solo:
+        return assemble(group.job.problem, run.replace(steps=steps), outcome._replace(status=status), history)
+    history = jax.tree.map(lambda array: array[0], history)
+    result = assemble(group.job.problem, run.replace(steps=steps[0]), outcome, history)
+    if isinstance(outcome.x, Packed):  # it was unpacked on the host
+        result = result.replace(
+            params=jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, result.params)
+        )
+    return result.replace(steps=int(steps[0]), status=Status(status[0]))

@@ -3,14 +3,13 @@
 from gdjax.rules import line_search
 from gdjax.rules.accelerated import FastGradient, OptimizedGradient
 from gdjax.rules.adaptive import Adagrad, Adam, AdamW, AMSGrad, Lion, NAdam, RMSProp
-from gdjax.rules.base import Rule, State, Tick, Traits
+from gdjax.rules.base import PlainRule, Rule, State, Tick, Traits
 from gdjax.rules.classic import GradientDescent, Momentum, Nesterov
 from gdjax.rules.elementwise import ElementwiseRule
 from gdjax.rules.grouping import Frozen, Grouped
 from gdjax.rules.line_search import *  # noqa: F403
 from gdjax.rules.muon import Muon
 from gdjax.rules.optax_bridge import from_optax, to_optax
-from gdjax.rules.plain import PlainRule
 from gdjax.rules.prodigy import Prodigy
 from gdjax.rules.prox.constraints import Ball, Box, Projection, Simplex
 from gdjax.rules.prox.penalties import L1, L2, ElasticNet, GroupLasso, Proximal

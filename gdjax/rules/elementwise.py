@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.pytree import PyTree, real_dtype
-from gdjax.rules.base import Tick, counted
-from gdjax.rules.plain import PlainRule
+from gdjax.rules.base import PlainRule, Tick, counted
 from gdjax.rules.prox.term import Term
 from gdjax.rules.schedule import Schedule
 

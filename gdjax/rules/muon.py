@@ -8,8 +8,7 @@ from jax import Array
 
 from gdjax.pytree import PyTree, Scalar, as_count, fraction, positive, real_dtype, static
 from gdjax.rules.adaptive import NAdam, ahead
-from gdjax.rules.base import Tick, counted
-from gdjax.rules.plain import PlainRule
+from gdjax.rules.base import PlainRule, Tick, counted
 from gdjax.rules.prox.blocks import length, times
 from gdjax.rules.schedule import Rate, rate
 from gdjax.rules.selection import filled

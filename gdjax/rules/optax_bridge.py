@@ -29,8 +29,7 @@ from gdjax.pytree import (
     tree_add_scaled,
     tree_sub,
 )
-from gdjax.rules.base import Rule, State, Tick, Traits, uphill
-from gdjax.rules.plain import PlainRule
+from gdjax.rules.base import PlainRule, Rule, State, Tick, Traits, uphill
 from gdjax.rules.prox.term import Term
 from gdjax.rules.schedule import Schedule, as_rate, lenient
 from gdjax.rules.selection import Pinned, is_deferred, leaves_of, map_known, pinned

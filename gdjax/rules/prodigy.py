@@ -21,9 +21,8 @@ from gdjax.pytree import (
     tree_sum,
 )
 from gdjax.rules.adaptive import bias, root
-from gdjax.rules.base import Tick, counted
+from gdjax.rules.base import PlainRule, Tick, counted
 from gdjax.rules.elementwise import as_real, like
-from gdjax.rules.plain import PlainRule
 from gdjax.rules.prox.blocks import share
 from gdjax.rules.schedule import Rate, rate
 

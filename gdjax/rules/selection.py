@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.pytree import Column, Deferred, PyTree
+from gdjax.pytree import Column, Deferred, PyTree, Record
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,3 +142,14 @@ def _as_leaf_flag(name: str, flag: Any) -> bool:
             "split the array, or use a Box with equal bounds or an array of penalty weights."
         )
     return bool(flag)
+
+
+def has_user_code(node: Any) -> bool:
+    """Whether a rule or criterion runs Python that may change, or be written anew, between two calls."""
+    if isinstance(node, Record):
+        return not type(node).__module__.startswith("gdjax.") or any(map(has_user_code, vars(node).values()))
+    if isinstance(node, Pinned):
+        return has_user_code(node.leaves)
+    if isinstance(node, tuple | list | dict):
+        return any(map(has_user_code, node.values() if isinstance(node, dict) else node))
+    return callable(node) or hasattr(node, "update")

@@ -146,19 +146,19 @@ class Loop:
         problem, sampler = self.problem, self.problem.config.sampler
         run = self.lift(move)(problem, run, step)
 
-        def on_rows(size: int | None) -> Callable[[], tuple[Array, PyTree]]:
-            def evaluate_batch(problem: Problem, x: PyTree, buffers: Any, batches: PyTree) -> tuple[Array, PyTree]:
+        def on_rows(size: int | None) -> Callable[[], PyTree]:
+            def evaluate_batch(problem: Problem, run: RunState, batches: PyTree) -> PyTree:
                 rows = batch_at(batches, index, size)
                 rows = gathered(problem.data, rows) if self._gathers_late else rows
-                return evaluate(problem, x, buffers, problem.data if sampler is None else rows, step)
+                return evaluate(problem, run, problem.data if sampler is None else rows, step)
 
-            return lambda: self.lift(evaluate_batch)(problem, run.x, run.buffers, batches)
+            return lambda: self.lift(evaluate_batch)(problem, run, batches)
 
         if sampler is not None and sampler.short_size:
             found = lax.cond(sampler.is_short(problem.offset + step), on_rows(sampler.short_size), on_rows(None))
         else:
             found = on_rows(None)()
-        return self.lift(accept)(problem, run, *found, step)
+        return self.lift(accept)(problem, run, found, step)
 
     def _gather(self, first: Array, count: int) -> PyTree:
         problem, sampler = self.problem, self.problem.config.sampler

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.extend.core import Literal
 
-from gdjax.core.walk import bound, walk
+from gdjax.core.jaxpr import walk
+from gdjax.core.unstable import Literal, bound, opened
 from gdjax.pytree import PyTree
 
 
@@ -21,7 +21,7 @@ def updated_if(condition: Array, update: Callable[[], PyTree], old: PyTree) -> P
     """
     (closed, shapes), (leaves, treedef) = jax.make_jaxpr(update, return_shape=True)(), jax.tree.flatten(old)
     jax.tree.map(lambda *_: None, shapes, old)  # raises if their structures differ
-    owner = {var: index for index, var in enumerate(closed.jaxpr.outvars) if not isinstance(var, Literal)}
+    owner = {var: index for index, var in enumerate(opened(closed).outvars) if not isinstance(var, Literal)}
     chosen = list(leaves)
 
     def choose(index: int, new: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a run reports once it has stopped stepping."""
+"""What a run reports once it has stopped stepping, and the `Result` made from it."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ import numpy as np
 from jax import Array
 
 from gdjax.pytree import PyTree, all_finite, tree_where
-from gdjax.run.divergence import looks_diverged
+from gdjax.rules.base import State
 from gdjax.run.measure import measure
+from gdjax.run.packing import unpacked
 from gdjax.run.problem import Problem
-from gdjax.run.status import HALTED, PAUSED, RUNNING, Status
+from gdjax.run.result import Result
+from gdjax.run.status import HALTED, PAUSED, RUNNING, Status, looks_diverged
 from gdjax.run.step import RunState, observe, review, solution
 
 
@@ -96,3 +98,21 @@ def _untested(status: Any) -> Any:
     """The status to report for a run that still awaits its second-order test. Takes NumPy or JAX arrays."""
     xp = status.__array_namespace__()
     return xp.where(status == HALTED, int(Status.STALLED), xp.where(status == PAUSED, RUNNING, status))
+
+
+def assemble(problem: Problem, run: RunState, outcome: Outcome, history: dict[str, PyTree]) -> Result:
+    partition, values = problem.config.partition, dict(outcome.values)
+    loss: Any = values.pop("loss")
+    return Result(
+        params=partition.join(outcome.x, run.buffers),
+        loss=loss,
+        grad_norm=values.pop("grad_norm") if "grad_norm" in values else np.full(np.shape(loss), np.nan, loss.dtype),
+        steps=run.steps,
+        status=outcome.status,
+        aux=values.pop("aux", None),
+        val_loss=values.pop("val_loss", None),
+        metrics=values,
+        state=State(problem.offset + run.steps, unpacked(run.memory), partition.residual(outcome.x)),
+        history=unpacked(history),
+        kept_step=outcome.kept_step,
+    )

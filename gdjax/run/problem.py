@@ -13,8 +13,7 @@ from jax import Array
 
 from gdjax.core.partition import Partition
 from gdjax.core.tracing import Traced
-from gdjax.data.sampling import Sampler
-from gdjax.data.shuffle import fold
+from gdjax.data.sampling import Sampler, fold
 from gdjax.data.source import Streamed
 from gdjax.pytree import PyTree, Record, static
 from gdjax.rules.base import Rule, State

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.core.tracing import equations
+from gdjax.core.unstable import eval_jaxpr, opened
 from gdjax.pytree import PyTree, real_dtype, tree_add_scaled, tree_max, tree_scale, tree_sub
 
 Function = Callable[[PyTree], PyTree]
@@ -28,9 +29,7 @@ def directional_derivative(function: Function, x: PyTree, v: PyTree, sizes: PyTr
     if (traced := _forward_mode(function, x)) is None:
         return differences(function, x, v, sizes)
     closed, shapes = traced
-    return jax.tree.structure(shapes).unflatten(
-        jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves((x, v)))
-    )
+    return jax.tree.structure(shapes).unflatten(eval_jaxpr(closed, *jax.tree.leaves((x, v))))
 
 
 def linearized(function: Function, x: PyTree) -> tuple[PyTree, Function]:
@@ -55,7 +54,7 @@ def _forward_mode(function: Function, x: PyTree) -> tuple[Any, PyTree] | None:
         closed, shapes = jax.make_jaxpr(lambda x, v: jax.jvp(function, (x,), (v,)), return_shape=True)(x, x)
     except (TypeError, ValueError, NotImplementedError):
         return None
-    return None if any(eqn.primitive.name == "custom_lin" for eqn in equations(closed.jaxpr)) else (closed, shapes)
+    return None if any(eqn.primitive.name == "custom_lin" for eqn in equations(opened(closed))) else (closed, shapes)
 
 
 def differences(function: Function, x: PyTree, v: PyTree, sizes: PyTree) -> tuple[PyTree, PyTree]:

@@ -14,16 +14,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gdjax.data.source import Totals
 from gdjax.pytree import PyTree, Record, all_finite, tree_norm, tree_sub, tree_where
 from gdjax.rules.base import Tick, restored
-from gdjax.run.divergence import failure_status
 from gdjax.run.masking import updated_if
 from gdjax.run.measure import gradient_sizes, measure, with_penalty
 from gdjax.run.metrics import MEASURED, ranking_metric
 from gdjax.run.optimality.trigger import Trigger, after_noisy_check, after_step, fires, first_trigger
 from gdjax.run.packing import packed_like
 from gdjax.run.problem import Origin, Problem, Purpose
-from gdjax.run.status import HALTED, PAUSED, RUNNING, Status
+from gdjax.run.status import HALTED, PAUSED, RUNNING, Status, failure_status
 from gdjax.run.stopping import DEFAULT_METRIC, Reading
 
 IDLE_STEPS = 32  # this many steps in a row that move no coordinate beyond rounding mean that precision has run out
@@ -107,13 +107,13 @@ def move(problem: Problem, run: RunState, step: Array) -> RunState:
     return run.replace(x=x, memory=memory)
 
 
-def evaluate(problem: Problem, x: PyTree, buffers: list[Array], batch: PyTree, step: Array) -> tuple[Array, PyTree]:
-    return problem.loss.value_and_grad(x, problem.inputs(buffers, step), batch, problem.config.chunk)
+def evaluate(problem: Problem, run: RunState, batch: PyTree, step: Array) -> tuple[Array, PyTree]:
+    return problem.loss.value_and_grad(run.x, problem.inputs(run.buffers, step), batch, problem.config.chunk)
 
 
-def accept(problem: Problem, run: RunState, value: Array, grad: PyTree, step: Array) -> RunState:
+def accept(problem: Problem, run: RunState, evaluation: tuple[Array, PyTree], step: Array) -> RunState:
     """Accepts or rejects `run.x`, given its loss and gradient, and ends the run if it has failed or is done."""
-    config, rule = problem.config, problem.rule
+    config, rule, (value, grad) = problem.config, problem.rule, evaluation
     live, first, loss = run.status == RUNNING, step == 0, with_penalty(problem, run.x, value)
     # A noisy run skips the pass over its gradient: a NaN there shows in the next loss.
     sizes = {} if config.noisy else gradient_sizes(problem, run.x, grad)
@@ -147,6 +147,14 @@ def accept(problem: Problem, run: RunState, value: Array, grad: PyTree, step: Ar
         loss_sum=run.loss_sum and _with_batch_loss(problem, run.loss_sum, loss, value, taken, step),
     )
     return review(problem, run, taken) if config.check_every == 1 and not problem.reviews_by_pass else run
+
+
+def dry_step(problem: Problem, run: RunState) -> PyTree:
+    """A step and a check that call every hook of the rule and the criteria, to be traced and fingerprinted."""
+    if problem.streamed:
+        problem = problem.replace(data=problem.data.replace(totals=Totals((run.loss, run.grad), (run.loss, None))))
+    run = accept(problem, move(problem, run, run.steps), (run.loss, run.grad), run.steps)
+    return review(problem, run, jnp.asarray(True)), solution(problem, run)
 
 
 def review(problem: Problem, run: RunState, due: Array) -> RunState:

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal, jaxprs_in_params
 
 from gdjax.core.tracing import equations
-from gdjax.core.walk import bound
+from gdjax.core.unstable import Literal, bound, jaxprs_in_params
 from gdjax.split.row_axis import (
     CALLED,
     LINEAR,

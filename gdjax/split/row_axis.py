@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
-from gdjax.core.primitives import ELEMENTWISE, scan_counts
+from gdjax.core.jaxpr import ELEMENTWISE, scan_counts
 from gdjax.core.tracing import closed_fingerprint
+from gdjax.core.unstable import Literal
 
 
 def _names(text: str) -> frozenset[str]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gdjax.compile.cache import cached
-from gdjax.core.primitives import spread
+from gdjax.core.jaxpr import spread
 from gdjax.core.tracing import Code, Traced, trace
 from gdjax.data.chunks import chunk_sizes
 from gdjax.pytree import PyTree

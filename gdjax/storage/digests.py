@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.compile.signature import has_user_code, new_signature, rule_fingerprint
+from gdjax.compile.signature import new_signature, rule_fingerprint
 from gdjax.core.tracing import Traced
 from gdjax.data.source import Order, Source
 from gdjax.pytree import Column, PyTree, Record, is_key
-from gdjax.rules.selection import Pinned
+from gdjax.rules.selection import Pinned, has_user_code
 from gdjax.run.job import Job
 from gdjax.storage import schema
 

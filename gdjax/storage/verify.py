@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gdjax.compile.signature import has_user_code
 from gdjax.engine.group import RunGroup
 from gdjax.engine.scheduler import advance_alone
 from gdjax.pytree import Column, PyTree
 from gdjax.rules.base import Rule, Tick
+from gdjax.rules.selection import has_user_code
 from gdjax.run.job import Job
 from gdjax.run.packing import unpacked
 from gdjax.run.problem import Origin

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from gdjax.data.sampling import Sampler
-from gdjax.data.shuffle import permuted, scramble
+from gdjax.data.sampling import Sampler, permuted, scramble
 
 
 def orders(size, count):

@@ -8,7 +8,7 @@ from jax import lax
 
 from gdjax.compile.cpu.products import with_products
 from gdjax.compile.cpu.trigonometry import sine_or_cosine
-from gdjax.core.primitives import is_plain_product
+from gdjax.core.jaxpr import is_plain_product
 from gdjax.core.tracing import equations, trace
 from gdjax.run.objective import Loss
 

@@ -12,7 +12,8 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from gdjax.core.walk import bound, with_equations
+from gdjax.core.jaxpr import with_equations
+from gdjax.core.unstable import bound
 
 FACTORIZATIONS = frozenset(
     {"cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "lu", "ormqr", "qr", "schur"}

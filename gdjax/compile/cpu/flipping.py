@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.core.primitives import ALONG_AXES, ELEMENTWISE, called_jaxpr, is_pick
-from gdjax.core.walk import bound, walk
+from gdjax.core.jaxpr import ALONG_AXES, ELEMENTWISE, called_jaxpr, is_pick, walk
+from gdjax.core.unstable import bound
 from gdjax.pytree import PyTree, Record
 
 SHORT_SIDE = 16  # a narrower matrix, such as a few targets a row, is transposed cheaply

@@ -8,12 +8,12 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from gdjax.compile.options import COMPILER_OPTIONS, LIBRARY_FUSIONS
 from gdjax.compile.plan import Plan
-from gdjax.core.primitives import ALONG_AXES, CALLS, CONTROL, ELEMENTWISE, REARRANGING, is_plain_product
+from gdjax.core.jaxpr import ALONG_AXES, CALLS, CONTROL, ELEMENTWISE, REARRANGING, is_plain_product
 from gdjax.core.tracing import equations
+from gdjax.core.unstable import as_one_kernel, eval_jaxpr, opened
 from gdjax.pytree import PyTree
 
 TUNED = {
@@ -55,19 +55,19 @@ def fuse(loop: Callable[[PyTree], PyTree], plan: Plan, fused: Callable[[], None]
     def whole(carry: PyTree) -> PyTree:
         closed, shapes = jax.make_jaxpr(loop, return_shape=True)(carry)
         given = closed.consts, jax.tree.leaves(carry)
-        operations = list(equations(closed.jaxpr))
+        operations = list(equations(opened(closed)))
         if len(operations) > KERNEL_SIZE or not all(map(_fits_kernel, operations)):
-            return jax.tree.structure(shapes).unflatten(jax.core.eval_jaxpr(closed.jaxpr, given[0], *given[1]))
+            return jax.tree.structure(shapes).unflatten(eval_jaxpr(closed, *given[1]))
 
         # XLA aborts on a kernel with an argument that it does not read. Handing back those that the loop does not
         # carry, between barriers that keep them from being dropped, makes it read them all.
         def kernel(consts: list[Any], leaves: list[Any]) -> PyTree:
             consts, leaves = lax.optimization_barrier((consts, leaves))
-            return jax.core.eval_jaxpr(closed.jaxpr, consts, *leaves), consts
+            return eval_jaxpr(closed, *leaves, consts=consts), consts
 
         fused()
         (*others, last), consts = jax.jit(kernel)(*given)
-        last = set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")  # tags the call that made it
+        last = as_one_kernel(last)
         return jax.tree.structure(shapes).unflatten(lax.optimization_barrier(([*others, last], consts))[0])
 
     return whole

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gdjax.core.primitives import is_pick, is_plain_product
+from gdjax.core.jaxpr import is_pick, is_plain_product, walk
 from gdjax.core.tracing import Code, Traced, equations
-from gdjax.core.walk import bound, walk
+from gdjax.core.unstable import bound, opened
 from gdjax.run.objective import Loss
 
 MOST_TAPS, MOST_PATCH_ENTRIES = 25, 2**22
@@ -53,7 +53,7 @@ def _rewritten(code: Code, written_out: Callable[[Any], bool]) -> tuple[Code, li
     if not any(map(form_of, equations(code.jaxpr))):
         return code, []
     closed = jax.make_jaxpr(lambda *inputs: walk(code.jaxpr, inputs, apply))(*(var.aval for var in code.jaxpr.invars))
-    return Code(closed.jaxpr, code.out_tree), closed.consts
+    return Code(opened(closed), code.out_tree), closed.consts
 
 
 def multiply_and_sum(eqn: Any, *operands: Array) -> Array:

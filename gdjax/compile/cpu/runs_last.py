@@ -17,8 +17,8 @@ from jax import Array, lax
 
 from gdjax.compile.cpu.products import multiply_and_sum
 from gdjax.compile.cpu.trigonometry import sine_or_cosine
-from gdjax.core.primitives import ALONG_AXES, ELEMENTWISE, called_jaxpr, is_unrolled_product, scan_counts, spread
-from gdjax.core.walk import bound, walk
+from gdjax.core.jaxpr import ALONG_AXES, ELEMENTWISE, called_jaxpr, is_unrolled_product, scan_counts, spread, walk
+from gdjax.core.unstable import bound, opened
 from gdjax.pytree import PyTree, Record
 
 
@@ -131,7 +131,7 @@ def _scan(eqn: Any, values: list[Value], width: int) -> list[Value]:
     body, (consts, carried) = eqn.params["jaxpr"], scan_counts(eqn)
     flags = [value.varies for value in values]
     while True:  # a carry varies if anything that varies ever reaches it; a loop counter stays shared
-        reached = spread(body.jaxpr, flags)
+        reached = spread(opened(body), flags)
         grown = [*flags[:consts], *map(max, flags[consts : consts + carried], reached), *flags[consts + carried :]]
         if grown == flags:
             break

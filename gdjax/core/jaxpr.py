@@ -1,13 +1,16 @@
-"""Tables of JAX's primitives, and predicates and dependence analysis on jaxprs."""
+"""Reading and rewriting jaxprs: tables of primitives, dependence analysis, and evaluation by equation."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from jax import lax
-from jax.extend.core import Literal
+
+from gdjax.core.unstable import ClosedJaxpr, Jaxpr, Literal, opened
+
+T = TypeVar("T")
 
 
 def _names(text: str) -> frozenset[str]:
@@ -89,7 +92,7 @@ def is_pick(eqn: Any) -> bool:
 
 def scan_counts(eqn: Any) -> tuple[int, int]:
     """How many inputs of a scan are constants and how many are carried. JAX versions record these differently."""
-    body = eqn.params["jaxpr"].jaxpr
+    body = opened(eqn.params["jaxpr"])
     carried = sum(outer.aval.ndim == inner.aval.ndim for outer, inner in zip(eqn.outvars, body.outvars))
     whole = sum(outer.aval.ndim == inner.aval.ndim for outer, inner in zip(eqn.invars, body.invars))
     return whole - carried, carried
@@ -111,3 +114,41 @@ def flags_of(variables: Sequence[Any], reached: set[Any]) -> list[bool]:
 def spread(jaxpr: Any, flags: Sequence[bool]) -> list[bool]:
     """Which outputs depend on a flagged input."""
     return flags_of(jaxpr.outvars, varying(jaxpr, flags))
+
+
+def walk(
+    closed: Any, inputs: Sequence[T], apply: Callable[[Any, list[T]], Sequence[T]], constant: Callable = lambda a: a
+) -> list[T]:
+    """A jaxpr's outputs, with `apply` evaluating each equation. `constant` wraps the jaxpr's constants for it."""
+    jaxpr = opened(closed)
+    known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*map(constant, getattr(closed, "consts", ())), *inputs)))
+
+    def read(variables: Any) -> list[T]:
+        return [constant(var.val) if isinstance(var, Literal) else known[var] for var in variables]
+
+    for eqn in jaxpr.eqns:
+        known.update(zip(eqn.outvars, apply(eqn, read(eqn.invars))))
+    return read(jaxpr.outvars)
+
+
+def with_equations(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A jaxpr with `change` made to each equation, in calls and loops too. What is unchanged stays the same object."""
+
+    def changed(eqn: Any) -> Any:
+        params = {name: with_equations(param, change) for name, param in eqn.params.items()}
+        return change(eqn if _same(params.values(), eqn.params.values()) else eqn.replace(params=params))
+
+    if isinstance(value, Jaxpr):
+        eqns = list(map(changed, value.eqns))
+        return value if _same(eqns, value.eqns) else value.replace(eqns=eqns)
+    if isinstance(value, ClosedJaxpr):
+        jaxpr = with_equations(opened(value), change)
+        return value if jaxpr is opened(value) else value.replace(jaxpr=jaxpr)
+    if isinstance(value, tuple):
+        parts = [with_equations(part, change) for part in value]
+        return value if _same(parts, value) else getattr(value, "_make", tuple)(parts)
+    return value
+
+
+def _same(first: Iterable[Any], second: Iterable[Any]) -> bool:
+    return all(a is b for a, b in zip(first, second))

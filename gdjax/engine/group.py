@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import math
 from concurrent.futures import Future
 from typing import Any
 
@@ -12,12 +10,11 @@ import jax
 import numpy as np
 
 from gdjax.compile.cpu.factorizations import FACTORIZATIONS
-from gdjax.compile.plan import Plan, Work, make_plan
+from gdjax.compile.planning import plan_for
 from gdjax.compile.programs import Programs
 from gdjax.compile.signature import signature_of
 from gdjax.compile.spacing import spacing_of
-from gdjax.compile.stages import Stages, can_share_passes, stages_of
-from gdjax.data.chunks import rows_of
+from gdjax.compile.stages import Stages, stages_of
 from gdjax.engine.pacing import Pace
 from gdjax.engine.parking import DeviceStore, HostStore, TileSet, tile_sets_of
 from gdjax.engine.workers import Workers
@@ -34,10 +31,9 @@ class RunGroup:
         """`together` is the share of the runs that will be live at once, for most of the time."""
         self.job, self.workers, self.solo = job, workers, solo
         self.signature, self._leaves = signature_of(job)
-        self.plan = self._plan(math.ceil(together * job.runs), math.ceil(together * job.cohort), 1 if solo else width)
-        if together < 1:  # every run starts, and most take only a few steps
-            brief = self._plan(job.runs, job.cohort, self.plan.width, brief=True)
-            self.plan = dataclasses.replace(self.plan, tiles=brief.tiles)
+        self.plan = plan_for(
+            job, self.signature, workers.hardware, width, solo=solo, sharded=workers.sharded, together=together
+        )
         self.spacing = spacing_of(job, self.signature, self.plan.width)
         self._resident: dict[Any, list[Any]] = {}
         self._programs: Programs | None = None
@@ -134,20 +130,6 @@ class RunGroup:
         return outcome._replace(
             status=judged_status(self.job.problem, outcome, self.state.tree, self.state.tree.first_loss)
         )
-
-    def _plan(self, runs: int, cohort: int, width: int | None, brief: bool = False) -> Plan:
-        signature, sampler = self.signature, self.job.problem.config.sampler
-        data = signature.data
-        batch_bytes = tree_bytes(data) // rows_of(data) * sampler.batch_size if sampler else 0
-        sizes = signature.state_bytes, batch_bytes, signature.cohort_bytes
-        shared = self.solo and not self.workers.sharded and can_share_passes(self.job.problem)
-        pass_cost = signature.pass_cost if shared else None
-        cost, unshared_cost = signature.costs
-        work = Work(runs, cohort, cost, unshared_cost, *sizes, signature.flips, pass_cost, brief)
-        plan = make_plan(work, self.workers.hardware, width)
-        if signature.calls_back:  # a callback may be slow, and a call takes every tile through at least one step
-            plan = dataclasses.replace(plan, tiles=1)
-        return dataclasses.replace(plan, fused=False, flipped=False) if self.workers.sharded else plan
 
     @functools.cached_property
     def _record_shapes(self) -> PyTree:

@@ -3,7 +3,7 @@
 from gdjax.rules import line_search
 from gdjax.rules.accelerated import FastGradient, OptimizedGradient
 from gdjax.rules.adaptive import Adagrad, Adam, AdamW, AMSGrad, Lion, NAdam, RMSProp
-from gdjax.rules.base import PlainRule, Rule, State, Tick, Traits
+from gdjax.rules.base import Evaluation, Objective, PlainRule, Rule, State, Tick, Traits
 from gdjax.rules.classic import GradientDescent, Momentum, Nesterov
 from gdjax.rules.elementwise import ElementwiseRule
 from gdjax.rules.grouping import Frozen, Grouped
@@ -32,6 +32,7 @@ __all__ = [
     "Curve",
     "ElasticNet",
     "ElementwiseRule",
+    "Evaluation",
     "ExponentialDecay",
     "FastGradient",
     "Frozen",
@@ -47,6 +48,7 @@ __all__ = [
     "Muon",
     "NAdam",
     "Nesterov",
+    "Objective",
     "OptimizedGradient",
     "Penalized",
     "PlainRule",

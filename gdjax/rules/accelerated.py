@@ -41,7 +41,7 @@ class FastGradient(Rule):
 
     @property
     def traits(self) -> Traits:
-        return Traits(looks_ahead=True)
+        return Traits(looks_ahead=True, elementwise=True)
 
     def start(self, x: PyTree) -> Sequences:
         return Sequences(jax.tree.map(jnp.copy, x), jax.tree.map(jnp.copy, x), jnp.ones((), real_dtype(x)))
@@ -87,7 +87,7 @@ class OptimizedGradient(Rule):
 
     @property
     def traits(self) -> Traits:
-        return Traits(budget=self.steps)
+        return Traits(budget=self.steps, elementwise=True)
 
     def start(self, x: PyTree) -> tuple[PyTree, Array]:
         return jax.tree.map(jnp.copy, x), jnp.ones((), real_dtype(x))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,34 @@ class Tick(NamedTuple):
     value: Any = None  # the loss at `x`, without any penalty
     term: Term | None = None  # a penalty or constraint that the step must respect
     gain: Any = None  # the factor by which a wrapper has scaled `g` and `term`, if one has
+    extras: PyTree = None  # of the `Evaluation` at `x`
+
+
+class Evaluation(NamedTuple):
+    """What is known of the loss at one point."""
+
+    value: Array  # without any penalty
+    grad: PyTree  # points uphill
+    extras: PyTree = None  # arrays that a rule's `evaluate` leaves for its `step` and `accepts`
+    buffers: list[Array] | None = None  # the model's state after this pass, if the loss updates it
+
+
+class Objective(Protocol):
+    """The loss as a function of `x` alone: it is bound to one step's batch, key and buffers.
+
+    Hessian-vector products are derivatives of `value_and_grad`.
+    """
+
+    def value_and_grad(self, x: PyTree) -> Evaluation: ...
+
+    def value(self, x: PyTree) -> Array: ...
+
+    def residuals(self, x: PyTree) -> Array:
+        """The flat vector whose squares make up a `SumOfSquares`."""
+
+    @property
+    def whole(self) -> Objective:
+        """The same loss over all the data."""
 
 
 class Traits(NamedTuple):
@@ -43,6 +71,8 @@ class Traits(NamedTuple):
     searches: bool = False  # evaluated points are trials, which `accepts` may reject; needs a loss without noise
     looks_ahead: bool = False  # `answer` is a point that is never evaluated
     budget: Any = None  # the number of steps that the rule was built for, if it depends on one
+    elementwise: bool = False  # it ignores how `x` is divided into leaves, so they may be packed into one vector
+    evaluations: int = 1  # a step's cost in gradients, roughly; above 1 if and only if the rule has its own `evaluate`
 
 
 class Rule(Record):
@@ -63,6 +93,8 @@ class Rule(Record):
         """One step: the next point to evaluate, and the new state. `grad` is what `jax.grad` returns."""
         if not isinstance(state, State) or grad is None:
             raise TypeError(f"update needs the state from init, and a gradient. {ORDER}")
+        if self.traits.evaluations > 1:
+            raise TypeError(f"{self!r:.200} evaluates the loss itself, which update cannot do. Use gd.minimize.")
         if state.count is None and self.counts:
             raise ValueError(f"{self!r:.200} reads the step count, which this state lacks. Use its own init.")
         if value is None and self.traits.needs_value:
@@ -86,7 +118,7 @@ class Rule(Record):
 
     @property
     def traits(self) -> Traits:
-        return Traits()
+        return Traits(evaluations=1 if type(self).evaluate is Rule.evaluate else 2)
 
     @property
     def counts(self) -> bool:
@@ -96,6 +128,10 @@ class Rule(Record):
     def start(self, x: PyTree) -> PyTree:
         """The memory before the first step."""
         raise NotImplementedError
+
+    def evaluate(self, objective: Objective, x: PyTree, memory: PyTree, tick: Tick) -> Evaluation:
+        """What the next `step` is given of the loss at `x`. `tick.count` is that step's."""
+        return objective.value_and_grad(x)
 
     def step(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:
         """The next point to evaluate and the new memory, with unchanged structures and dtypes."""
@@ -140,6 +176,10 @@ class Rule(Record):
     def moving(self, tree: PyTree) -> PyTree:
         """A tree like `x`, with None for the leaves that are frozen."""
         return tree
+
+    def solved_by(self, other: Rule) -> Rule:
+        """`other`, under the same constraints, penalties and masks as this rule."""
+        return other
 
     def check_term(self, term: Term) -> None:
         """Raises unless `step` reaches the true optimum when given this `tick.term`."""

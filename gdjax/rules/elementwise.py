@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.pytree import PyTree, real_dtype
-from gdjax.rules.base import PlainRule, Tick, counted
+from gdjax.rules.base import PlainRule, Tick, Traits, counted
 from gdjax.rules.prox.term import Term
 from gdjax.rules.schedule import Schedule
 
@@ -30,6 +30,10 @@ class ElementwiseRule(PlainRule):
             cls._strides = "stride" in vars(cls)
         if "move" in vars(cls):
             cls.timeless = vars(cls).get("timeless", False)
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(elementwise=True)
 
     @property
     def counts(self) -> bool:

@@ -21,7 +21,7 @@ from gdjax.pytree import (
     tree_sum,
 )
 from gdjax.rules.adaptive import bias, root
-from gdjax.rules.base import PlainRule, Tick, counted
+from gdjax.rules.base import PlainRule, Tick, Traits, counted
 from gdjax.rules.elementwise import as_real, like
 from gdjax.rules.prox.blocks import share
 from gdjax.rules.schedule import Rate, rate
@@ -57,6 +57,10 @@ class Prodigy(PlainRule):
     estim_lr0: Scalar = positive(1e-6)
     estim_lr_coef: Scalar = positive(1.0)
     weight_decay: Rate = rate(0.0)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(elementwise=True)
 
     def start(self, x: PyTree) -> Estimate:
         dtype, x = real_dtype(x), jax.tree.map(as_real, x)

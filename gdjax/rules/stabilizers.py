@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from gdjax.pytree import (
     PyTree,
@@ -21,12 +20,23 @@ from gdjax.pytree import (
     tree_sub,
     tree_where,
 )
-from gdjax.rules.base import Tick, Traits
+from gdjax.rules.base import Rule, Tick, Traits
 from gdjax.rules.prox.stack import amplified
-from gdjax.rules.wrapper import Wrapper, innermost_name
+from gdjax.rules.wrapper import Wrapper, innermost_name, traits_of
 
 
-class Clipped(Wrapper):
+class _Stabilizer(Wrapper):
+    """A wrapper that changes the path to the optimum, and not the problem."""
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(elementwise=traits_of(self.rule).elementwise)
+
+    def solved_by(self, other: Rule) -> Rule:
+        return self.rule.solved_by(other)
+
+
+class Clipped(_Stabilizer):
     """Pascanu, Mikolov and Bengio 2013: g <- g * min(1, max_norm / |g|), with one norm over all that is not frozen.
 
     A penalty, inside or outside, is scaled by the same factor, so the optimum stays where it was.
@@ -66,7 +76,7 @@ class Average(NamedTuple):
     mean: PyTree
 
 
-class Averaged(Wrapper):
+class Averaged(_Stabilizer):
     """Polyak and Juditsky 1992: the answer is the mean of the iterates, and the descent itself is unchanged.
 
     The first `after` steps are left out. A `decay` below 1 makes the mean an exponential one, once it holds more than
@@ -112,8 +122,5 @@ class Averaged(Wrapper):
     def resume(self, answer: PyTree, memory: Average) -> PyTree:
         return memory.point
 
-    def accepts(self, x: PyTree, memory: Average, g: PyTree, tick: Tick) -> Array:
-        return super().accepts(x, memory.inner, g, tick)
-
-    def exhausted(self, memory: Average) -> Array:
-        return super().exhausted(memory.inner)
+    def inner_memory(self, memory: Average) -> PyTree:
+        return memory.inner

@@ -74,7 +74,7 @@ class Backtracking(Rule):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs_value=True, searches=True)
+        return Traits(needs_value=True, searches=True, elementwise=True)
 
     def start(self, x: PyTree) -> Search:
         point = flatten(x)

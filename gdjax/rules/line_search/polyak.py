@@ -26,7 +26,7 @@ class Polyak(Rule):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs_value=True)
+        return Traits(needs_value=True, elementwise=True)
 
     def check_term(self, term: Term) -> None:
         if not term.form.box:

@@ -14,7 +14,7 @@ import numpy as np
 from gdjax.core.jaxpr import spread
 from gdjax.data.batches import Batches
 from gdjax.prepare.axis import Axis
-from gdjax.prepare.call import Call, Execution, local_devices
+from gdjax.prepare.call import Execution, Keywords, local_devices
 from gdjax.prepare.recipe import at_rows
 from gdjax.rules.schedule_end import earliest_end, rate_schedules
 from gdjax.run.job import Job
@@ -35,15 +35,15 @@ def check_flags(arguments: Mapping[str, Any]) -> None:
         raise TypeError("progress is for the whole call, so it cannot be an Axis.")
 
 
-def check_call(calls: Sequence[Call], jobs: Sequence[Job]) -> None:
+def check_call(calls: Sequence[Keywords], jobs: Sequence[Job]) -> None:
     """Checks the jobs of one call. A keyword need act in only one, since an axis may disable it in others."""
-    if any(call.sampling == "replacement" for call in calls):
-        if isinstance(calls[0].data, Batches):
+    if any(call["sampling"] == "replacement" for call in calls):
+        if isinstance(calls[0]["data"], Batches):
             raise ValueError("sampling='replacement' cannot act on data that yields its own batches. Leave it out.")
-        if all(call.batch_size is None for call in calls):
+        if all(call["batch_size"] is None for call in calls):
             warnings.warn("sampling has no effect without batch_size: every step uses all the rows.", stacklevel=3)
     checks = any(job.problem.stop or job.problem.config.keep for job in jobs)
-    if not checks and any(call.check_every is not None for call in calls):
+    if not checks and any(call["check_every"] is not None for call in calls):
         warnings.warn(
             "check_every has no effect: there is no stop criterion but time, and keep is 'last'. Pass stop= or keep=, "
             "or use record_every to space the history.",
@@ -68,9 +68,9 @@ def check_traced(execution: Execution) -> None:
         raise ValueError("Inside jit, vmap or grad the arguments choose the device, and devices cannot. Leave it out.")
 
 
-def warn_of_unused_seed(call: Call, jobs: Sequence[Job]) -> None:
-    swept = isinstance(call.seed, Axis)
-    chosen = len(call.seed) > 1 if swept else isinstance(call.seed, jax.core.Tracer) or np.any(call.seed != 0)
+def warn_of_unused_seed(call: Keywords, jobs: Sequence[Job]) -> None:
+    swept = isinstance(call["seed"], Axis)
+    chosen = len(call["seed"]) > 1 if swept else isinstance(call["seed"], jax.core.Tracer) or np.any(call["seed"] != 0)
     if chosen and not any(map(_is_random, jobs)):
         warnings.warn(
             "Nothing is random, so every seed gives the same run. Make the start a function that draws from its key "

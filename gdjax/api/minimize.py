@@ -14,10 +14,9 @@ from gdjax.api.traced import minimize_traced
 from gdjax.core.unstable import is_tracing
 from gdjax.engine.mesh import without_mesh
 from gdjax.prepare.build import prepare
-from gdjax.prepare.call import Call, Execution
+from gdjax.prepare.call import Call, Execution, Keywords, keywords_of, one_of
 from gdjax.prepare.expand import first_in_call
 from gdjax.prepare.functions import most_dynamic
-from gdjax.prepare.settings import one_of
 from gdjax.prepare.sources import with_sources
 from gdjax.pytree import PyTree
 from gdjax.results.execute import execute
@@ -99,7 +98,7 @@ def minimize(
     arguments = dict(locals())
     check_flags(arguments)
     with without_mesh() as mesh:
-        execution, call = Execution.of(arguments), with_sources(Call.of(arguments))
+        execution, call = Execution.of(arguments), with_sources(keywords_of(arguments))
         one_of("diff", diff, (None, "unroll", "implicit"))
         if found := first_in_call(call):
             raise TypeError(f"minimize makes one run, but {found.argument} holds {found.axis!r}. Call sweep instead.")
@@ -118,5 +117,6 @@ def minimize(
         return executed.deliver(restore(executed.results[0]))
 
 
-def _job_of(call: Call) -> Job:
+def _job_of(given: Keywords) -> Job:
+    call = Call.of(given)
     return most_dynamic(lambda dynamic: prepare(call, {}, dynamic))

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from gdjax.core.partition import Partition
 from gdjax.engine.group import RunGroup
 from gdjax.engine.workers import Workers
-from gdjax.prepare.call import Call, local_devices
+from gdjax.prepare.call import Keywords, local_devices
 from gdjax.pytree import PyTree
 from gdjax.rules.placement import replicated
 from gdjax.run.job import Job
@@ -47,15 +47,15 @@ def solo_group(
     return RunGroup(dataclasses.replace(job, problem=problem, origin=origin), workers, None, solo=True), restore
 
 
-def prepared_under(ambient: Mesh | None, call: Call, prepare: Callable[[Call], Job]) -> Job:
+def prepared_under(ambient: Mesh | None, call: Keywords, prepare: Callable[[Keywords], Job]) -> Job:
     """`prepare(call)`. A loss is shown the caller's mesh only if it needs it, since that ties its trace to the mesh."""
     try:
         return prepare(call)
     except Exception:
-        if ambient is None or not callable(call.loss):
+        if ambient is None or not callable(call["loss"]):
             raise
     within = functools.partial(_within_mesh, ambient)
-    return prepare(call._replace(loss=within(call.loss), metrics=jax.tree.map(within, call.metrics)))
+    return prepare(call | {"loss": within(call["loss"]), "metrics": jax.tree.map(within, call["metrics"])})
 
 
 def _within_mesh(mesh: Mesh, function: Any) -> Any:

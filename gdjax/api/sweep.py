@@ -19,7 +19,7 @@ from gdjax.engine.hosts import Hosts
 from gdjax.engine.mesh import without_mesh
 from gdjax.engine.workers import Workers
 from gdjax.prepare.axis import Axis
-from gdjax.prepare.call import Call, Execution, local_devices
+from gdjax.prepare.call import Execution, keywords_of, local_devices
 from gdjax.prepare.coordinates import Coordinates
 from gdjax.prepare.expand import MAX_RUNS
 from gdjax.prepare.recipe import Recipe, jobs_of
@@ -84,7 +84,7 @@ def sweep(
     arguments = dict(locals()) | {"seed": _seed_axis(seeds)}
     check_flags(arguments)
     with without_mesh():
-        call, execution = Call.of(arguments), Execution.of(arguments)
+        call, execution = keywords_of(arguments), Execution.of(arguments)
         if is_tracing():
             raise TypeError("sweep schedules its runs from Python, so it cannot be traced. Inside jit, vmap minimize.")
         if not isinstance(prune, SuccessiveHalving | None):

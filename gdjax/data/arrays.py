@@ -10,11 +10,33 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.data.frames import as_frame, frame_values, index_of
+from gdjax.data.frames import as_frame, column_names, frame_values, index_of
 from gdjax.pytree import Column, PyTree, is_key, one_run
 
 MAX_ROWS = 2**31 - 1
 WIDEN = "or enable 64-bit numbers with jax.config.update('jax_enable_x64', True)"
+
+
+def checked_data(given: PyTree, held_out: PyTree) -> tuple[PyTree, PyTree, int | None]:
+    """`data` and `val_data` as arrays that match, and the number of rows in `data`."""
+    if given is None:
+        return None, None, None
+    data = as_arrays(given, "data")
+    rows = count_rows(data, "data")
+    if held_out is None:
+        return data, None, rows
+    val_data = as_arrays(held_out, "val_data")
+    count_rows(val_data, "val_data")
+    if isinstance(data, tuple | list) and isinstance(val_data, tuple | list) and len(data) == len(val_data):
+        val_data = jax.tree.structure(data, lambda node: node is not data).unflatten(val_data)
+    if (found := jax.tree.structure(val_data)) != (wanted := jax.tree.structure(data)):
+        raise ValueError(f"val_data must be arranged like data, {wanted}, but is {found}.")
+    tables = [column_names(jax.tree.leaves(tree, is_listed_array)) for tree in (given, held_out)]
+    if len(tables[0]) == len(tables[1]) and tables[0] != tables[1]:
+        raise ValueError(
+            f"val_data needs data's columns in the same order, {tables[0]!r:.200}, but has {tables[1]!r:.200}."
+        )
+    return data, val_data, rows
 
 
 def as_arrays(data: PyTree, name: str) -> PyTree:

@@ -15,10 +15,7 @@ from gdjax.compile.plan import CACHE_BYTES
 from gdjax.core.tracing import Traced
 from gdjax.data.batches import Batches
 from gdjax.data.chunks import chunk_sizes, even_chunk, rows_of
-from gdjax.data.sampling import Sampler
-from gdjax.data.source import Source
-from gdjax.prepare import settings
-from gdjax.prepare.call import Call
+from gdjax.prepare.call import DataOptions, LossOptions
 from gdjax.prepare.functions import Args, CallShapes, Dynamic, batch_like, scalar_loss
 from gdjax.prepare.tracer import LossTracer
 from gdjax.prepare.warnings import warn_if_flat, warn_of_broadcast, warn_of_stored_keys
@@ -31,24 +28,6 @@ WHOLE_PASS_BYTES = 2**32  # of intermediate values, up to which a loss that cann
 WHOLE_STREAM_BYTES = 2**28  # of streamed data, likewise
 
 
-class Rows(NamedTuple):
-    """A call's data. If it is streamed, `data` is a few rows of it."""
-
-    data: PyTree
-    val_data: PyTree
-    length: int | None
-    sampler: Sampler | None
-    source: Source | None
-
-    @property
-    def val_length(self) -> int | None:
-        return None if self.val_data is None else rows_of(one_run(self.val_data))
-
-    @property
-    def step_sizes(self) -> list[Any]:
-        return [self.sampler.batch_size, self.sampler.short_size] if self.sampler else [self.length]
-
-
 class Splitting(NamedTuple):
     loss: Loss
     reported_loss: Loss | None
@@ -58,10 +37,9 @@ class Splitting(NamedTuple):
     val_chunk: int | None
 
 
-def split_loss(call: Call, rows: Rows, call_shapes: CallShapes, dynamic: Dynamic) -> Splitting:
-    function = scalar_loss(call.loss, call.has_aux)
-    reduction = settings.one_of("reduction", call.reduction, ("mean", "sum"))
-    chunk, step_sizes = settings.optional_count(call, "chunk_size"), [size for size in rows.step_sizes if size]
+def split_loss(loss: LossOptions, rows: DataOptions, call_shapes: CallShapes, dynamic: Dynamic) -> Splitting:
+    function, reduction = scalar_loss(loss.function, loss.has_aux), loss.reduction
+    chunk, step_sizes = rows.chunk_size, rows.step_sizes
     if chunk is not None and step_sizes and chunk < step_sizes[0]:
         chunk = _cached_chunk(rows.data, chunk, call_shapes.x)
     at_once = min(step_sizes[0], chunk or step_sizes[0]) if step_sizes else 0
@@ -69,8 +47,8 @@ def split_loss(call: Call, rows: Rows, call_shapes: CallShapes, dynamic: Dynamic
     parameters = len(jax.tree.leaves(call_shapes.x))
     warn_if_flat(training.first, parameters)
     warn_of_stored_keys(training.first, call_shapes.partition, parameters)
-    if call.eval_args:
-        evaluating = dataclasses.replace(call_shapes, args=Args({**(call.args or {}), **call.eval_args}, dynamic))
+    if loss.eval_args:
+        evaluating = dataclasses.replace(call_shapes, args=Args({**loss.args, **loss.eval_args}, dynamic))
         reporting = LossTracer(function, evaluating, batch_like(rows.data, at_once))
     pass_chunk = val_chunk = None
     if rows.length:
@@ -78,7 +56,7 @@ def split_loss(call: Call, rows: Rows, call_shapes: CallShapes, dynamic: Dynamic
             reporting.check_reduction(batch_like(rows.data, rows.length), at_once, reduction)
         for size in step_sizes:
             training.add_step(batch_like(rows.data, size), chunk)
-        passes = _Passes(call, rows, chunk, training, reporting)
+        passes = _Passes(loss, rows, chunk, training, reporting)
         pass_chunk, val_chunk = passes.over_data(), passes.over_val_data()
     for tracer in (training, reporting):
         warn_of_broadcast(tracer.called, parameters)
@@ -90,8 +68,8 @@ def split_loss(call: Call, rows: Rows, call_shapes: CallShapes, dynamic: Dynamic
 class _Passes:
     """Prepares the losses for passes over all the rows, and chooses how many to take at once."""
 
-    call: Call
-    rows: Rows
+    loss: LossOptions
+    rows: DataOptions
     asked: int | None  # the user's chunk_size
     training: LossTracer
     reporting: LossTracer
@@ -102,13 +80,13 @@ class _Passes:
         data = batch_like(rows.data, rows.length)
         chunk = source.batch_size if isinstance(source, Batches) else self._chunk(rows.length)
         # With noise, eval_args apply to every pass. Without it, the gradient is tested on the loss that trains.
-        trains = self.training is not self.reporting and not (self.call.has_key and rows.sampler)
+        trains = self.training is not self.reporting and not (self.loss.has_key and rows.sampler)
         tracers = [self.reporting, self.training] if trains else [self.reporting]
 
         def split(chunk: int) -> None:
             for tracer in tracers:
                 tracer.add_split(data, chunk, gradient=True, streamed=source is not None)
-            if self.call.has_aux:
+            if self.loss.has_aux:
                 self.reporting.add_split(data, chunk, with_aux=True, streamed=source is not None)
 
         chunk = self._prepared(data, chunk, tracers, split, source is not None)
@@ -151,7 +129,7 @@ class _Passes:
 
     def _averaged(self, data: PyTree, chunk: int, tracers: list[LossTracer], reason: str) -> int:
         """Falls back to combining the chunks' losses, which a minibatch run may ask for if the rows are too many."""
-        sampler, reduction = self.rows.sampler, self.call.reduction
+        sampler, reduction = self.rows.sampler, self.loss.reduction
         fault = f"The loss {reason}, so it needs all {rows_of(data):,} rows at once, and they are too many."
         if sampler is None:
             raise ValueError(f"{fault} Rewrite it with sums or means over rows, or pass fewer rows.")

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gdjax.data.arrays import as_arrays, check_indexes, is_listed_array, to_numpy
+from gdjax.data.arrays import as_arrays, check_indexes, checked_data, is_listed_array, to_numpy
 from gdjax.data.frames import index_of
 from gdjax.data.source import Source
 from gdjax.data.stream import Stream
 from gdjax.prepare.axis import Axis
-from gdjax.prepare.call import Call
+from gdjax.prepare.call import Keywords
 from gdjax.prepare.functions import Dynamic
-from gdjax.prepare.sources import clean_data, collected, with_sources
+from gdjax.prepare.sources import collected, with_sources
 from gdjax.pytree import Column, PyTree, Record, is_key
 from gdjax.rules.prox.term import Constraint, Term
 
@@ -27,22 +27,19 @@ MAX_RUNS, MAX_CELLS = 100_000_000, 10_000
 
 
 class Cell(NamedTuple):
-    call: Call  # with a `Column` wherever its runs differ
+    call: Keywords  # with a `Column` wherever its runs differ
     choices: dict[str, np.ndarray]  # the places along each dimension; there is a run for every combination
     axes: dict[str, Axis]
     objective: frozenset[str]  # the axes along which the reported loss is another function
     arguments: frozenset[tuple[str, str]] = frozenset()  # each axis's name, with each argument that it stands in
 
 
-def cells_of(call: Call, dynamic: Dynamic) -> list[Cell]:
+def cells_of(call: Keywords, dynamic: Dynamic) -> list[Cell]:
     call, cells, runs = with_sources(call), [], 0
-    if (
-        call.data is not None
-        and not isinstance(call.data, Source)
-        and not first_in((call.data, call.val_data), Role.DATA)
-    ):
-        data, val_data, _ = clean_data(call)  # once, so that the cells share one copy
-        call = call._replace(data=data, val_data=val_data)
+    rows = call["data"], call["val_data"]
+    if not isinstance(call["data"], Source | None) and not first_in(rows, Role.DATA):
+        data, val_data, _ = checked_data(*rows)  # once, so that the cells share one copy
+        call |= {"data": data, "val_data": val_data}
     for cell in _expanded(Cell(call, {}, {}, frozenset()), dynamic):
         cells.append(cell)
         if (runs := runs + math.prod(map(len, cell.choices.values()))) > MAX_RUNS:
@@ -86,9 +83,9 @@ def _check_fits(axis: Axis, cell: Cell) -> None:
             )
 
 
-def _changes_objective(found: Occurrence, call: Call) -> bool:
-    if found.argument == "args" and isinstance(call.args, dict) and isinstance(call.eval_args, dict):
-        reported = {name: value for name, value in call.args.items() if name not in call.eval_args}
+def _changes_objective(found: Occurrence, call: Keywords) -> bool:
+    if found.argument == "args" and isinstance(call["args"], dict) and isinstance(call["eval_args"], dict):
+        reported = {name: value for name, value in call["args"].items() if name not in call["eval_args"]}
         return any(leaf is found.axis for leaf in jax.tree.leaves(reported))
     if found.argument == "rule" and not found.in_penalty:
         entries = found.axis.entries or ()
@@ -118,7 +115,7 @@ def _classes(found: Occurrence, places: np.ndarray, dynamic: Dynamic) -> Iterato
         if role is Role.DATA:
             name = f"{found.argument} (in axis {axis.name!r})"
             if any(index_of(leaf) is not None for leaf in jax.tree.leaves(entry, is_listed_array)):
-                check_indexes(getattr(found.put(entry), found.argument), name)
+                check_indexes(found.put(entry)[found.argument], name)
             entry = as_arrays(entry, name)
         classes.setdefault(_program_key(entry, role, dynamic), []).append((place, entry))
     for members in classes.values():
@@ -202,12 +199,14 @@ class Occurrence(NamedTuple):
     argument: str = ""
 
 
-def first_in_call(call: Call) -> Occurrence | None:
-    for name, value in zip(call._fields, call):
+def first_in_call(call: Keywords) -> Occurrence | None:
+    for name, value in call.items():
         # Each seed takes streamed data in its own order, so seeds cannot share a tile.
-        own_pass = name == "seed" and isinstance(call.data, Stream) and call.batch_size and call.sampling != "ordered"
+        own_pass = (
+            name == "seed" and isinstance(call["data"], Stream) and call["batch_size"] and call["sampling"] != "ordered"
+        )
         if found := first_in(value, Role.STATIC if own_pass else ROLES.get(name, Role.STATIC)):
-            return _within(found, lambda new, name=name: call._replace(**{name: new}))._replace(argument=name)
+            return _within(found, lambda new, name=name: call | {name: new})._replace(argument=name)
     return None
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from gdjax.prepare.build import prepare
-from gdjax.prepare.call import Call
+from gdjax.prepare.call import KEYWORDS, Call, Keywords
 from gdjax.prepare.expand import Cell, cells_of
 from gdjax.prepare.functions import Dynamic, most_dynamic
 from gdjax.pytree import Column, PyTree
@@ -21,17 +21,17 @@ from gdjax.storage.tables import differing_parts, digests_of
 LIMITS = ("steps", "epochs", "stop")
 
 
-def jobs_of(call: Call) -> tuple[list[Cell], list[Job]]:
+def jobs_of(call: Keywords) -> tuple[list[Cell], list[Job]]:
     def attempt(dynamic: Dynamic) -> tuple[list[Cell], list[Job]]:
         cells = cells_of(call, dynamic)
-        return cells, [prepare(cell.call, cell.choices, dynamic) for cell in cells]
+        return cells, [prepare(Call.of(cell.call), cell.choices, dynamic) for cell in cells]
 
     return most_dynamic(attempt)
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    call: Call
+    call: Keywords
     traced: list[Job]  # so that a rerun solves the problem as it was, whatever the user's globals are now
     x64: bool = dataclasses.field(default_factory=lambda: jax.dtypes.canonicalize_dtype(float) == "float64")
 
@@ -59,7 +59,7 @@ class Recipe:
 
     def jobs(self, again: Mapping[str, Any]) -> list[Job]:
         """The sweep's jobs. `again` holds arguments of `sweep` that are given anew, and must be as they were."""
-        if unknown := [name for name in again if name not in Call._fields or name == "seed"]:
+        if unknown := [name for name in again if name not in KEYWORDS or name == "seed"]:
             raise TypeError(f"{unknown[0]!r} is not an argument of sweep that can be given again, like loss or data.")
         if self.traced and not again:
             return self.traced
@@ -67,7 +67,7 @@ class Recipe:
             raise ValueError(
                 f"A saved table holds no functions or data. Pass {', '.join(missing)} again, as given to sweep."
             )
-        jobs = jobs_of(self.call._replace(**again))[1]
+        jobs = jobs_of(self.call | dict(again))[1]
         then, now = self._made_with, _versions()
         different = differing_parts(self.digests, jobs, upgraded=any(then[name] != now[name] for name in LIBRARIES))
         if not different and _limits(jobs) != self._limits(again, jobs):
@@ -88,8 +88,8 @@ class Recipe:
 
     def _limits(self, again: Mapping[str, Any], jobs: list[Job]) -> list[tuple[int, float]]:
         """The sweep's original budgets and time limits, which no digest covers. `jobs` are what `again` gives."""
-        original = {name: getattr(self.call, name) for name in LIMITS if name in again and name not in self.missing}
-        return _limits(jobs_of(self.call._replace(**{**again, **original}))[1] if original else jobs)
+        original = {name: self.call[name] for name in LIMITS if name in again and name not in self.missing}
+        return _limits(jobs_of({**self.call, **again, **original})[1] if original else jobs)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from gdjax.prepare.axis import Axis
-from gdjax.prepare.call import Call
+from gdjax.prepare.call import keywords_of
 from gdjax.prepare.coordinates import Coordinates
 from gdjax.prepare.recipe import LoadedRecipe
 from gdjax.results.replay import Layout
@@ -26,7 +26,7 @@ def save_table(table: Table, path: FilePath) -> None:
     recipe, starts = table._recipe, table._starts
     kept, index = np.unique(table._index, return_inverse=True)
     chosen = np.split(kept, np.searchsorted(kept, starts[1:-1]))
-    unsaved = [name for name in (*NEVER_SAVED, *recipe.missing) if getattr(recipe.call, name) is not None]
+    unsaved = [name for name in (*NEVER_SAVED, *recipe.missing) if recipe.call[name] is not None]
     stored = StoredTable(
         provenance=table.provenance,
         seconds=table.seconds,
@@ -34,7 +34,7 @@ def save_table(table: Table, path: FilePath) -> None:
         coords={name: getattr(table.coords, name) for name in (*AXIS_MAPS, *AXIS_SETS)},
         index=index,
         parts=[_stored(part, rows - start) for part, rows, start in zip(table._parts, chosen, starts)],
-        call=recipe.call._asdict() | {name: Unsaved(name) for name in unsaved},
+        call=recipe.call | {name: Unsaved(name) for name in unsaved},
         digests=recipe.digests,
         sizes=recipe.sizes,
     )
@@ -45,7 +45,7 @@ def load_table(path: FilePath, like: Any) -> tuple[Any, ...]:
     """The arguments of a table's constructor."""
     stored = read_table(path, [] if like is None else _templates_of(like), Axis)
     parts = [Part(part.result, Layout(part.plan, part.spacing, part.limits), part.rows) for part in stored.parts]
-    call = Call(**{name: stored.call.get(name) for name in Call._fields})
+    call = keywords_of(stored.call)
     facts = {name: getattr(stored, name) for name in ("digests", "sizes", "provenance", "missing")}
     recipe = LoadedRecipe(call, [], stored.provenance["x64"], facts)
     coords = Coordinates(**stored.coords, runs=len(stored.index))

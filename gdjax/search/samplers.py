@@ -13,8 +13,9 @@ from jax import Array
 
 from gdjax.core.partition import Partition
 from gdjax.prepare.axis import Axis
+from gdjax.prepare.call import key_words, one_of
 from gdjax.prepare.expand import MAX_RUNS
-from gdjax.pytree import PyTree, as_count, as_number, is_key
+from gdjax.pytree import PyTree, as_count, as_number
 from gdjax.rules.selection import spread
 
 METHODS = ("sobol", "halton", "latin", "random")
@@ -219,14 +220,11 @@ def _unit_points(key: Array, name: str, count: int, size: int, method: str) -> n
     """`count` points in the unit cube of `size` dimensions."""
     from scipy.stats import qmc
 
-    raw = isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.ndim == 1
-    if not (raw or (is_key(key) and not key.ndim)):
-        raise TypeError(f"The first argument must be one key, as from jax.random.key(0), but is {key!r:.80}.")
-    if method not in METHODS:
-        raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, but is {method!r}.")
+    words = np.asarray(key_words("The first argument", key))
+    one_of("method", method, METHODS)
     if (count := as_count(name, count)) > MAX_RUNS:
         raise MemoryError(f"{name} is {count:,}, and the limit is {MAX_RUNS:,} runs.")
-    rng = np.random.default_rng(np.asarray(key if raw else jax.random.key_data(key)))
+    rng = np.random.default_rng(words)
     if method == "random":
         return rng.random((count, size))
     if method == "sobol":

@@ -62,7 +62,7 @@ def test_starts_take_the_form_of_like():
         (lambda: gd.Uniform(1, 1), "low must be below"),
         (lambda: gd.LogUniform(0, 1), "above 0"),
         (lambda: gd.Uniform(0.5, 3, whole=True), "whole numbers"),
-        (lambda: gd.random_axes(0, 4, UNIT), "must be one key"),
+        (lambda: gd.random_axes(0, 4, UNIT), "must be one PRNG key"),
         (lambda: gd.random_axes(KEY, 4, UNIT, method="grid"), "method must be one of"),
         (lambda: gd.random_axes(KEY, 4, {"a": (0, 1)}), r"use gd.Uniform\(0, 1\)"),
         (lambda: gd.starts_in_box(KEY, 4, [0, 2], [1, 1]), "has 2 and 1"),

@@ -1,9 +1,10 @@
-"""The record base class, and arithmetic on whole pytrees."""
+"""The record base class, and arithmetic on whole pytrees and on flat vectors."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeAlias, TypeGuard, dataclass_transform
@@ -186,11 +187,11 @@ def tree_dot(a: PyTree, b: PyTree) -> Array:
 def tree_norm(tree: PyTree) -> Array:
     """The Euclidean norm, whose squares neither overflow nor underflow. Its derivative at 0 is 0, not NaN."""
     tiny = float(jnp.finfo(real_dtype(tree)).tiny)
-    peak = jnp.clip(jax.lax.stop_gradient(tree_max(jax.tree.map(abs, tree))), 4 * tiny, 0.25 / tiny)
+    largest = jnp.clip(jax.lax.stop_gradient(tree_max(jax.tree.map(abs, tree))), 4 * tiny, 0.25 / tiny)
     # The select keeps XLA from regrouping (c * g) * (c * g) as c * c * g * g when it knows c.
-    scaled = jax.tree.map(lambda leaf: jnp.where(leaf == 0, 0, leaf), tree_scale(1 / peak, tree))
+    scaled = jax.tree.map(lambda leaf: jnp.where(leaf == 0, 0, leaf), tree_scale(1 / largest, tree))
     square = tree_dot(scaled, scaled)
-    return jnp.where(square == 0, 0, peak * jnp.sqrt(jnp.where(square == 0, 1, square)))
+    return jnp.where(square == 0, 0, largest * jnp.sqrt(jnp.where(square == 0, 1, square)))
 
 
 def tree_sub(a: PyTree, b: PyTree) -> PyTree:
@@ -210,3 +211,48 @@ def tree_add_scaled(a: PyTree, factor: Scalar, b: PyTree) -> PyTree:
 def tree_where(condition: Array, a: PyTree, b: PyTree) -> PyTree:
     """All of `a` if the scalar `condition` holds, else all of `b`."""
     return jax.tree.map(lambda u, v: u if u is v else jax.lax.select(condition, u, v), a, b)
+
+
+def flatten(tree: PyTree) -> Array:
+    """Every number of `tree` in its widest real dtype. A complex leaf gives its real parts, then its imaginary."""
+    dtype = real_dtype(tree)
+    parts = [(leaf.real, leaf.imag) if jnp.iscomplexobj(leaf) else (leaf,) for leaf in jax.tree.leaves(tree)]
+    return jnp.concatenate([jnp.ravel(part).astype(dtype) for part in itertools.chain(*parts)])
+
+
+def unflatten(vector: Array, like: PyTree) -> PyTree:
+    """The inverse of `flatten`, with the structure and dtypes of `like`."""
+    end = 0
+
+    def take(leaf: Array) -> Array:
+        nonlocal end
+        end += leaf.size
+        return vector[end - leaf.size : end].reshape(leaf.shape).astype(real_dtype(leaf))
+
+    return jax.tree.map(lambda a: jax.lax.complex(take(a), take(a)) if jnp.iscomplexobj(a) else take(a), like)
+
+
+def dot(a: Array, b: Array) -> Array:
+    """The dot product as a sum. Under `vmap` a matrix product would become many tiny ones that nothing fuses with."""
+    return jnp.sum(a * b)
+
+
+def peak(a: Array) -> Array:
+    return jnp.max(abs(a), initial=0)
+
+
+def root(a: Array) -> Array:
+    """The square root of what is positive and 0 for the rest, with a finite derivative."""
+    return jnp.where(a > 0, jnp.sqrt(jnp.where(a > 0, a, 1)), 0)
+
+
+def in_range(a: Array) -> Array:
+    """Positive numbers, held where neither they nor their reciprocals overflow."""
+    tiny = float(jnp.finfo(a.dtype).tiny)
+    return jnp.clip(a, 4 * tiny, 0.25 / tiny)
+
+
+def ratio(top: Scalar, bottom: Array, otherwise: Scalar = 0) -> Array:
+    """`top / bottom` where `bottom` is positive. Elsewhere neither the result nor its derivative is NaN."""
+    usable = bottom > 0
+    return jnp.where(usable, top / jnp.where(usable, bottom, 1), otherwise)

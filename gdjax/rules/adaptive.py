@@ -101,7 +101,7 @@ class Adam(_AdamFamily):
         return x - self.stride(now, t) * (unbiasing(self.b1, t) * now.mean), now
 
     def stride(self, now: Moments, t: Array) -> Array:
-        return self.lr / (root(now.square * unbiasing(self.b2, t)) + self.eps)
+        return self.lr / (floored_root(now.square * unbiasing(self.b2, t)) + self.eps)
 
 
 class AdamW(Adam):
@@ -155,7 +155,7 @@ class AMSGrad(_AdamFamily):
         return x - self.stride(now, t) * (unbiasing(self.b1, t) * moments.mean), now
 
     def stride(self, now: PeakMoments, t: Array) -> Array:
-        return self.lr / (root(now.peak) + self.eps)
+        return self.lr / (floored_root(now.peak) + self.eps)
 
 
 class Lion(ElementwiseRule):
@@ -197,6 +197,6 @@ def bias(decay: Array, t: Array) -> Array:
     return -jnp.expm1(t * jnp.log(jnp.maximum(decay, 1e-30)))
 
 
-def root(v: Array) -> Array:
-    """A square root whose derivative is finite at 0."""
+def floored_root(v: Array) -> Array:
+    """A square root whose derivative is finite at 0. Unlike `root` it passes NaN on, and needs no select."""
     return jnp.sqrt(jnp.maximum(v, jnp.finfo(v.dtype).tiny))

@@ -13,6 +13,7 @@ from gdjax.pytree import (
     Scalar,
     fraction,
     positive,
+    ratio,
     real_dtype,
     tree_add_scaled,
     tree_dot,
@@ -20,10 +21,9 @@ from gdjax.pytree import (
     tree_sub,
     tree_sum,
 )
-from gdjax.rules.adaptive import bias, root
+from gdjax.rules.adaptive import bias, floored_root
 from gdjax.rules.base import PlainRule, Tick, Traits, counted
 from gdjax.rules.elementwise import as_real, like
-from gdjax.rules.prox.blocks import share
 from gdjax.rules.schedule import Rate, rate
 
 
@@ -78,14 +78,14 @@ class Prodigy(PlainRule):
 
         mean = decayed(rule.b1, past.mean, (1 - rule.b1) * d, g)
         square = decayed(rule.b2, past.square, 1 - rule.b2, jax.tree.map(jnp.square, tree_scale(d, g)))
-        b3, weight = root(rule.b2), lr * d / rule.estim_lr0
+        b3, weight = floored_root(rule.b2), lr * d / rule.estim_lr0
         drift = decayed(b3, past.drift, weight, g)
         progress = b3 * past.progress + weight * tree_dot(g, tree_sub(past.origin, point))
         total = tree_sum(jax.tree.map(jnp.abs, drift))
         # In float32 a step of 1e-6 is lost on a parameter of 100, and the estimate would wait for ever.
         unmoved = (progress == 0) & (total > 0) & (t > 2) & (t < 40)
-        d = jnp.maximum(jnp.where(unmoved, 2 * d, d), rule.estim_lr_coef * share(progress, total))
+        d = jnp.maximum(jnp.where(unmoved, 2 * d, d), rule.estim_lr_coef * ratio(progress, total))
 
-        direction = jax.tree.map(lambda m, v: m / (root(v) + (d * rule.eps).astype(v.dtype)), mean, square)
+        direction = jax.tree.map(lambda m, v: m / (floored_root(v) + (d * rule.eps).astype(v.dtype)), mean, square)
         point = tree_add_scaled(point, -lr, tree_add_scaled(direction, rule.weight_decay, point))
         return jax.tree.map(like, x, point), Estimate(past.origin, mean, square, drift, progress, d)

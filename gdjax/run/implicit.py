@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax.pytree import PyTree, tree_norm, tree_sub
+from gdjax.pytree import PyTree, flatten, tree_norm, tree_sub, unflatten
 from gdjax.rules import Averaged, Clipped, GradientDescent, Grouped, Rule, Tick, Wrapper
-from gdjax.rules.line_search.flat import flatten, unflatten
 from gdjax.rules.selection import filled
 from gdjax.run.measure import measure, tested_loss
 from gdjax.run.outcome import Outcome

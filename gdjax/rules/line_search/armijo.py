@@ -5,9 +5,8 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.pytree import PyTree
+from gdjax.pytree import PyTree, dot, flatten, in_range, peak, ratio, unflatten
 from gdjax.rules.line_search.backtracking import FIRST_MOVE, Backtracking, Probe, Search, reach, size
-from gdjax.rules.line_search.flat import dot, flatten, in_range, peak, ratio, unflatten
 from gdjax.rules.prox.term import Term
 
 

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.pytree import PyTree
+from gdjax.pytree import PyTree, dot, flatten, in_range, peak, root, unflatten
 from gdjax.rules.base import Rule, Tick, Traits
-from gdjax.rules.line_search.flat import derivative_from, dot, flatten, in_range, peak, root, unflatten
 from gdjax.rules.prox.term import Term
 
 PATIENCE = 36  # the value of `doubt` at which a search is exhausted; it restarts halfway there
@@ -180,3 +179,17 @@ def reach(memory: Search) -> Array:
 
 def _epsilon(x: PyTree) -> float:
     return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(x))
+
+
+@jax.custom_jvp
+def derivative_from(when: Array, tree: PyTree, other: PyTree) -> PyTree:
+    """`tree`, but with the derivative of `other` if `when`. It costs nothing unless it is differentiated."""
+    return tree
+
+
+@derivative_from.defjvp
+def _chosen_derivative(primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> tuple[PyTree, PyTree]:
+    def choose(own: Array, other: Array) -> Array:
+        return own if own.dtype == jax.dtypes.float0 else jnp.where(primals[0], other, own)
+
+    return derivative_from(*primals), jax.tree.map(choose, *tangents[1:])

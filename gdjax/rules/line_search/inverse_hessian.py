@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax.rules.line_search.flat import dot, in_range, ratio
+from gdjax.pytree import dot, in_range, ratio
 
 LARGE = 2**12  # parameters; from here on a copy of the history costs more than an index that differs between runs
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.pytree import PyTree, as_count, static
+from gdjax.pytree import PyTree, as_count, dot, flatten, in_range, peak, ratio, root, static
 from gdjax.rules.line_search.backtracking import FIRST_MOVE, Backtracking, Probe, Search, reach, size
-from gdjax.rules.line_search.flat import dot, flatten, in_range, peak, ratio, root
 from gdjax.rules.line_search.inverse_hessian import Curvature, updated_diagonal
 from gdjax.rules.prox.term import Term
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import jax.numpy as jnp
 
-from gdjax.pytree import PyTree, Scalar, number, positive
+from gdjax.pytree import PyTree, Scalar, dot, flatten, number, peak, positive, ratio, unflatten
 from gdjax.rules.base import Rule, Tick, Traits
-from gdjax.rules.line_search.flat import dot, flatten, peak, ratio, unflatten
 from gdjax.rules.prox.term import Term
 
 

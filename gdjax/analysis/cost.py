@@ -14,9 +14,8 @@ from gdjax.compile.options import COMPILER_OPTIONS
 from gdjax.core.tracing import equations, shape_of
 from gdjax.core.unstable import eval_jaxpr, jaxprs_in_params
 from gdjax.engine.mesh import without_mesh
-from gdjax.pytree import PyTree, as_count
+from gdjax.pytree import PyTree, as_count, flatten, unflatten
 from gdjax.rules import GradientDescent, Rule
-from gdjax.rules.line_search.flat import flatten, unflatten
 from gdjax.rules.optax_bridge import as_rule
 
 

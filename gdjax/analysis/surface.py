@@ -17,6 +17,7 @@ from gdjax.compile.cpu.factorizations import in_small_batches
 from gdjax.compile.executables import Executables, Source
 from gdjax.compile.hardware import threads
 from gdjax.compile.options import COMPILER_OPTIONS, jit
+from gdjax.core.derivatives import hessian_product
 from gdjax.core.partition import Partition
 from gdjax.core.tracing import shape_of
 from gdjax.data.arrays import as_arrays, count_rows, first_nonfinite
@@ -24,10 +25,8 @@ from gdjax.data.chunks import rows_of
 from gdjax.data.source import Source as DataSource
 from gdjax.prepare.functions import Args, CallShapes, Dynamic
 from gdjax.prepare.tracer import LossTracer
-from gdjax.pytree import PyTree, Record, as_count, is_key, static
-from gdjax.rules.line_search.flat import flatten, unflatten
+from gdjax.pytree import PyTree, Record, as_count, flatten, is_key, static, unflatten
 from gdjax.run.objective import Inputs, Loss
-from gdjax.run.second_order import hessian_product
 
 _flatten = jit(flatten)
 

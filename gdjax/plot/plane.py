@@ -18,11 +18,10 @@ from gdjax.engine.mesh import without_mesh
 from gdjax.plot import canvas
 from gdjax.plot.pivot import checked, line_label
 from gdjax.prepare.recipe import at_rows
-from gdjax.pytree import Column, PyTree
+from gdjax.pytree import Column, PyTree, unflatten
 from gdjax.results.minima.listing import Minima
 from gdjax.results.runs import Runs
 from gdjax.results.table import require_recorded
-from gdjax.rules.line_search.flat import unflatten
 from gdjax.run.measure import measure
 from gdjax.run.result import Result
 from gdjax.run.status import Status

@@ -13,18 +13,17 @@ from jax import Array, lax
 
 from gdjax.compile.options import jit
 from gdjax.compile.signature import GRADIENT_PASSES
+from gdjax.core.derivatives import linearized, scattered
 from gdjax.core.tracing import equations
 from gdjax.prepare.recipe import at_rows
-from gdjax.pytree import Column, PyTree, tree_bytes, tree_sub
+from gdjax.pytree import Column, PyTree, flatten, ratio, tree_bytes, tree_sub, unflatten
 from gdjax.results.minima.units import PROBES, Product, descended, takes_rates, units
 from gdjax.rules import GradientDescent, Rule, Tick
-from gdjax.rules.line_search.flat import flatten, ratio, unflatten
 from gdjax.rules.selection import filled
 from gdjax.run.implicit import as_descent
 from gdjax.run.job import Job
 from gdjax.run.measure import tested_loss
 from gdjax.run.problem import Problem
-from gdjax.run.second_order import linearized, scattered
 
 DENSE_SIZE = 256  # parameters, up to which the whole Hessian is formed
 KRYLOV_SIZE = 96  # the dimension of the Krylov space for a larger one

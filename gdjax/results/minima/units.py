@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax.pytree import PyTree
+from gdjax.core.derivatives import hessian_product, scattered
+from gdjax.pytree import PyTree, ratio
 from gdjax.rules import GradientDescent, Rule, Tick
 from gdjax.rules.elementwise import ElementwiseRule
-from gdjax.rules.line_search.flat import ratio
 from gdjax.rules.prox.term import Term
-from gdjax.run.second_order import hessian_product, scattered
 
 SWEEPS = 8  # each halves the logarithm of the imbalance
 PROBES = 4  # probe vectors that stand for the columns of a large Hessian

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gdjax.core.derivatives import differences, directional_derivative
 from gdjax.pytree import PyTree
 from gdjax.run.measure import tested_loss
 from gdjax.run.objective import Inputs
 from gdjax.run.optimality.expansion import Candidate
 from gdjax.run.problem import Problem
-from gdjax.run.second_order import differences, directional_derivative
 
 
 class Request(NamedTuple):

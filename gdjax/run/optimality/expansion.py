@@ -7,8 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.pytree import Record, all_finite, tree_where
-from gdjax.rules.line_search.flat import dot, ratio
+from gdjax.pytree import Record, all_finite, dot, ratio, tree_where
 from gdjax.run.optimality.quadratic import Goal, Model, empty_model
 from gdjax.run.optimality.space import Space
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.rules.line_search.flat import dot, ratio, root
+from gdjax.core.derivatives import scattered
+from gdjax.pytree import dot, ratio, root
 from gdjax.run.optimality.expansion import Candidate, Expansion
 from gdjax.run.optimality.quadratic import FLAT
-from gdjax.run.second_order import scattered
 
 SAMPLES = 3  # pairs of points that measure the loss's rounding (More and Wild 2011)
 FLAT_LINES = 4  # through the parameters that have no curvature at all

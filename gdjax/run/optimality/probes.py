@@ -5,8 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.pytree import Record
-from gdjax.rules.line_search.flat import dot, ratio, root
+from gdjax.pytree import Record, dot, ratio, root
 from gdjax.run.optimality.expansion import Candidate, Expansion
 from gdjax.run.optimality.prediction import NEWTON, Prediction
 

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.pytree import Record, tree_where
-from gdjax.rules.line_search.flat import dot, peak, ratio, root
-from gdjax.run.second_order import scattered
+from gdjax.core.derivatives import scattered
+from gdjax.pytree import Record, dot, peak, ratio, root, tree_where
 
 DENSE_SIZE = 64  # parameters, up to which every direction is measured
 SMALL_PIVOT = 0.01  # of its diagonal entry; the usual threshold of sparse symmetric solvers

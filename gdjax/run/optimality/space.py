@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.pytree import PyTree
+from gdjax.core.derivatives import directional_derivative
+from gdjax.pytree import PyTree, flatten, unflatten
 from gdjax.rules.base import Rule
-from gdjax.rules.line_search.flat import flatten, unflatten
 from gdjax.rules.selection import filled
-from gdjax.run.second_order import directional_derivative
 
 CANCELLED = 32  # machine epsilons of a gradient, within which what a constraint leaves of it is rounding
 

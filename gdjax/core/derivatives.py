@@ -32,10 +32,10 @@ def directional_derivative(function: Function, x: PyTree, v: PyTree, sizes: PyTr
     return jax.tree.structure(shapes).unflatten(eval_jaxpr(closed, *jax.tree.leaves((x, v))))
 
 
-def linearized(function: Function, x: PyTree) -> tuple[PyTree, Function]:
+def linearized(function: Function, x: PyTree, sizes: PyTree = None) -> tuple[PyTree, Function]:
     """`jax.linearize`, or differences as in `directional_derivative`."""
     if _forward_mode(function, x) is None:
-        return function(x), lambda v: differences(function, x, v, None)[1]
+        return function(x), lambda v: differences(function, x, v, sizes)[1]
     return jax.linearize(function, x)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from gdjax.pytree import Deferred, PyTree, field, static
-from gdjax.rules.base import Rule, Tick, Traits
+from gdjax.rules.base import Evaluation, Objective, Rule, Tick, Traits
 from gdjax.rules.optax_bridge import as_rule
 from gdjax.rules.prox.term import Term
 from gdjax.rules.selection import (
@@ -23,7 +23,7 @@ from gdjax.rules.selection import (
     select,
     spread,
 )
-from gdjax.rules.wrapper import Wrapper, innermost_name, total_penalty, traits_of
+from gdjax.rules.wrapper import Restricted, Wrapper, innermost_name, total_penalty, traits_of
 
 
 class Frozen(Wrapper):
@@ -91,13 +91,31 @@ class Grouped(Rule):
     def traits(self) -> Traits:
         each = [traits_of(rule) for rule in self._known().values()]
         budgets = [traits.budget for traits in each if traits.budget is not None]
-        return Traits(looks_ahead=any(traits.looks_ahead for traits in each), budget=budgets[0] if budgets else None)
+        return Traits(
+            looks_ahead=any(traits.looks_ahead for traits in each),
+            budget=budgets[0] if budgets else None,
+            evaluations=1 + sum(traits.evaluations for traits in each if traits.evaluations > 1),
+        )
 
     def start(self, x: PyTree) -> PyTree:
         return {label: rule.start(part(x)) for label, rule, part in self._groups(x)}
 
+    def evaluate(self, objective: Objective, x: PyTree, memory: PyTree, tick: Tick) -> Evaluation:
+        shared = objective.value_and_grad(x)
+        own = {
+            label: rule.evaluate(Restricted(objective, x, part), part(x), memory[label], tick)
+            for label, rule, part in self._groups(x)
+            if rule.traits.evaluations > 1
+        }
+        grad = _joined([*(found.grad for found in own.values()), shared.grad])
+        return shared._replace(grad=grad, extras={label: found.extras for label, found in own.items()} or None)
+
     def step(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:
-        steps = {label: rule.step(part(x), memory[label], part(g), tick) for label, rule, part in self._groups(x)}
+        extras = tick.extras or {}
+        steps = {
+            label: rule.step(part(x), memory[label], part(g), tick._replace(extras=extras.get(label)))
+            for label, rule, part in self._groups(x)
+        }
         return _joined([moved for moved, _ in steps.values()]), {label: new for label, (_, new) in steps.items()}
 
     def answer(self, x: PyTree, memory: PyTree) -> PyTree:
@@ -120,6 +138,9 @@ class Grouped(Rule):
 
     def slope_under(self, x: PyTree, g: PyTree, term: Term | None) -> PyTree:
         return _joined([rule.slope_under(part(x), part(g), term) for _, rule, part in self._groups(x)])
+
+    def solved_by(self, other: Rule) -> Rule:
+        return self.replace(rules={label: rule.solved_by(other) for label, rule in self.rules.items()})
 
     def check_term(self, term: Term) -> None:
         _require_leafwise(self, term)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax.pytree import Scalar, nonnegative, number, positive
-from gdjax.rules.schedule import Rate, Schedule, numbers_at, rate
-from gdjax.rules.selection import closest
+from gdjax.pytree import Scalar, as_number, field, nonnegative, number, positive
+from gdjax.rules.schedule import NEGLIGIBLE, End, Rate, Schedule, lenient, numbers_at, rate
+from gdjax.rules.selection import closest, map_known
 
 
 class Curve(Schedule):
@@ -27,23 +28,50 @@ class Curve(Schedule):
         raise NotImplementedError
 
 
-class Warmup(Curve):
-    """Any rate or schedule, times min(1, (k + 1) / steps).
+class ScaledRate(Curve):
+    """A rate times a factor that stays above 0, so that it ends only if that rate does."""
+
+    lr: Rate = rate()
+
+    def ending(self, last: int) -> End | None:
+        return self.lr.ending(last) if isinstance(self.lr, Schedule) else None
+
+
+class Warmup(ScaledRate):
+    """Any rate or schedule, times min(1, (k + 1) / steps). `steps` below 1 is a share of the run's budget.
 
     >>> schedule = Warmup(1.0, steps=4)
     >>> [round(float(schedule(k)), 2) for k in (0, 1, 3, 9)]
     [0.25, 0.5, 1.0, 1.0]
     """
 
-    lr: Rate = rate()
     steps: Scalar = nonnegative()
+
+    def for_budget(self, steps: Scalar) -> Self:
+        def counted(own: Scalar) -> Scalar:
+            with lenient():
+                xp = (share := own * steps).__array_namespace__()
+                return xp.where((own > 0) & (own < 1), xp.maximum(share, 1), own)[()]
+
+        return super().for_budget(steps).replace(steps=map_known(counted, self.steps))
+
+    def __call__(self, count: Any) -> Array:
+        if isinstance(self.steps, float) and 0 < self.steps < 1:
+            raise _no_budget("Warmup")
+        return super().__call__(count)
 
     def formula(self, k: Array) -> Array:
         return self.lr * (k + 1) / jnp.maximum(self.steps, k + 1)
 
 
+def _as_length(name: str, steps: Any) -> Any:
+    return None if steps is None else as_number(name, steps, lambda v: v > 0, "above 0")
+
+
 class WarmupCosine(Curve):
     """A line from 0 up to `lr` at k = warmup, half a cosine wave down to `end` at k = steps, and then `end`.
+
+    Without `steps` it spans each run's budget, with any steps that its `state` has made. A `warmup` below 1 is a share.
 
     >>> schedule = WarmupCosine(1.0, steps=110, warmup=10)
     >>> [round(float(schedule(k)), 2) for k in (0, 10, 60, 110)]
@@ -51,26 +79,39 @@ class WarmupCosine(Curve):
     """
 
     lr: Scalar = nonnegative()
-    steps: Scalar = positive()
+    steps: Scalar | None = field(None, convert=_as_length)
     warmup: Scalar = nonnegative(0)
     end: Scalar = nonnegative(0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (pair := closest(self.warmup, self.steps)) and np.any(pair[0] >= pair[1]):
+        if (pair := closest(self.warmup, self.steps)) and np.any(pair[0] >= np.maximum(pair[1], 1)):
             raise ValueError(
-                f"WarmupCosine's warmup must be below steps, which counts it too, but warmup is {pair[0]} and "
-                f"steps is {pair[1]}."
+                f"WarmupCosine's warmup must be below steps, which counts it too and is by default the budget, but "
+                f"warmup is {pair[0]} and steps is {pair[1]}. A warmup below 1 is a share of the steps."
             )
 
+    def for_budget(self, steps: Scalar) -> Self:
+        if self.steps is not None:
+            return self
+        return dataclasses.replace(self, steps=steps if isinstance(steps, jax.core.Tracer) else max(steps, 1))
+
+    def ending(self, last: int) -> End | None:
+        lr, steps, end = np.broadcast_arrays(self.lr, np.ceil(np.atleast_1d(self.steps)), self.end)
+        ended = (steps <= last) & (end <= NEGLIGIBLE * lr) & (lr > 0)
+        return min(map(End, steps[ended].astype(int).tolist(), end[ended].tolist()), default=None)
+
     def formula(self, k: Array) -> Array:
-        rising = k < self.warmup
-        done = jnp.minimum((k - self.warmup) / jnp.maximum(self.steps - self.warmup, 1e-6), 1)
+        if self.steps is None:
+            raise _no_budget("WarmupCosine")
+        warmup = jnp.where((self.warmup > 0) & (self.warmup < 1), self.warmup * self.steps, self.warmup)
+        rising = k < warmup
+        done = jnp.minimum((k - warmup) / jnp.maximum(self.steps - warmup, 1e-6), 1)
         falling = self.end + (self.lr - self.end) * (1 + jnp.cos(np.pi * done)) / 2
-        return jnp.where(rising, self.lr * k / jnp.where(rising, self.warmup, 1), falling)
+        return jnp.where(rising, self.lr * k / jnp.where(rising, warmup, 1), falling)
 
 
-class ExponentialDecay(Curve):
+class ExponentialDecay(ScaledRate):
     """lr * factor^(k / every).
 
     >>> schedule = ExponentialDecay(1.0, factor=0.5, every=10)
@@ -78,7 +119,6 @@ class ExponentialDecay(Curve):
     [1.0, 0.5, 0.25]
     """
 
-    lr: Scalar = nonnegative()
     factor: Scalar = number(holds=lambda v: (v > 0) & (v <= 1), wanted="above 0 and at most 1")
     every: Scalar = positive(1)
 
@@ -86,7 +126,7 @@ class ExponentialDecay(Curve):
         return self.lr * jnp.exp(k / self.every * jnp.log(self.factor))
 
 
-class InverseTime(Curve):
+class InverseTime(ScaledRate):
     """lr / (1 + k / timescale): the decay that gives SGD a gap of 1 / k on a strongly convex loss.
 
     >>> schedule = InverseTime(1.0, timescale=10)
@@ -94,14 +134,13 @@ class InverseTime(Curve):
     [1.0, 0.5, 0.25]
     """
 
-    lr: Scalar = nonnegative()
     timescale: Scalar = positive(1)
 
     def formula(self, k: Array) -> Array:
         return self.lr / (1 + k / self.timescale)
 
 
-class InverseSqrt(Curve):
+class InverseSqrt(ScaledRate):
     """lr / sqrt(1 + k / timescale): with `Averaged`, the decay that gives a gap of 1 / sqrt(k) on a convex loss.
 
     >>> schedule = InverseSqrt(1.0)
@@ -109,14 +148,13 @@ class InverseSqrt(Curve):
     [1.0, 0.5, 0.25]
     """
 
-    lr: Scalar = nonnegative()
     timescale: Scalar = positive(1)
 
     def formula(self, k: Array) -> Array:
         return self.lr / jnp.sqrt(1 + k / self.timescale)
 
 
-class Silver(Curve):
+class Silver(ScaledRate):
     """Altschuler and Parrilo 2023: lr * (1 + rho^(v - 1)), where 2^v is the largest power of two dividing k + 1.
 
     rho is 1 + sqrt(2). With lr = 1 / L, plain gradient descent has a gap of order N^-1.27 after N = 2^j - 1 steps.
@@ -127,11 +165,13 @@ class Silver(Curve):
     [1.41, 2.0, 1.41, 3.41]
     """
 
-    lr: Scalar = nonnegative()
-
     def __call__(self, count: Any) -> Array:
         count = jnp.asarray(count).astype(jnp.int32)  # as a float32, a large count would lose its low bits
         return super().__call__(jax.lax.population_count(count & ~(count + 1)))
 
     def formula(self, v: Array) -> Array:
         return self.lr * (1 + jnp.exp((v - 1) * math.asinh(1)))
+
+
+def _no_budget(name: str) -> ValueError:
+    return ValueError(f"This {name} depends on the budget, which only minimize and sweep know. Give it steps.")

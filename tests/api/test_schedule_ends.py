@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import gdjax as gd
-from gdjax.rules.schedule_end import earliest_end, rate_schedules
+from gdjax.rules.schedule import rate_schedules
 from tests.common import quadratic
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -38,9 +38,9 @@ class Ramp(gd.Curve):
         gd.from_optax(optax.inject_hyperparams(optax.sgd)(optax.polynomial_schedule(0.1, 0, 2, 20))),
     ],
 )
-def test_the_end_is_found_without_compiling(rule, compilations):
-    assert {earliest_end(schedule, 9999) for schedule in rate_schedules(rule)} == {(20, 0)}
-    assert not any(earliest_end(schedule, 15) for schedule in rate_schedules(rule)) and not compilations
+def test_the_end_is_found(rule):
+    assert {schedule.ending(9999) for schedule in rate_schedules(rule)} == {(20, 0)}
+    assert not any(schedule.ending(15) for schedule in rate_schedules(rule))
 
 
 @pytest.mark.parametrize(

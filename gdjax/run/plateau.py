@@ -83,10 +83,6 @@ class Reductions(NamedTuple):
 class Reducing(Wrapper):
     """Keeps the state of a rule's `ReduceOnPlateau` schedules beside its own, so that `state=` continues them."""
 
-    @staticmethod
-    def around(rule: Rule) -> Reducing:
-        return Reducing(_with_plateaus(rule, [Reduced(**vars(plateau)) for plateau in _plateaus(rule)]))
-
     @property
     def needs(self) -> tuple[str, ...]:
         """The metrics that it reads at a check."""
@@ -128,6 +124,12 @@ class Reducing(Wrapper):
     def _reduced(self, memory: Reductions) -> Rule:
         pairs = zip(_plateaus(self.rule), memory.plateaus)
         return _with_plateaus(self.rule, [plateau.replace(scale=state.scale) for plateau, state in pairs])
+
+
+def with_reductions(rule: Rule) -> Rule:
+    """`rule`, made ready to run if it holds a `ReduceOnPlateau`."""
+    plateaus = [Reduced(**vars(plateau)) for plateau in _plateaus(rule)]
+    return Reducing(_with_plateaus(rule, plateaus)) if plateaus else rule
 
 
 def _is_plateau(node: Any) -> bool:

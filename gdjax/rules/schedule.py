@@ -53,7 +53,8 @@ class Schedule(Record):
             run = np.where(ended, settled, len(steps)).argmin()
             before, after = steps[settled[run] - 1], steps[settled[run]]
             if after - before <= 1:
-                return End(int(after), float(final[run, 0]))
+                rounding = np.finfo(rates.dtype).eps * peak[run]  # a fused multiply and add leaves this much of a 0
+                return End(int(after), float(final[run, 0]) if final[run, 0] > rounding else 0.0)
             steps, rates = _sampled(self, before, after)
             ended = np.arange(len(ended)) == run
         return None

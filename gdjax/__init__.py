@@ -16,6 +16,7 @@ from gdjax.results.minima.listing import Minima, Minimum
 from gdjax.results.runs import Runs, load
 from gdjax.rules import *  # noqa: F403
 from gdjax.run.metrics import Maximize, Minimize
+from gdjax.run.objective import SumOfSquares
 from gdjax.run.result import Result
 from gdjax.run.status import Status
 from gdjax.run.stopping import Criterion, GradNorm, LossBelow, Plateau, Reading, Stationary, StepSize, TimeLimit
@@ -50,6 +51,7 @@ __all__ = [
     "StepSize",
     "Stream",
     "SuccessiveHalving",
+    "SumOfSquares",
     "TimeLimit",
     "Uniform",
     "fraction",

@@ -14,11 +14,11 @@ from gdjax.prepare.call import Call
 from gdjax.prepare.chunking import split_loss
 from gdjax.prepare.functions import Args, CallShapes, Dynamic
 from gdjax.pytree import PyTree, one_run, real_dtype
-from gdjax.rules import Frozen, Grouped, Muon, Schedule
+from gdjax.rules import Schedule
 from gdjax.rules.base import Rule, State
 from gdjax.rules.optax_bridge import fitted_to
-from gdjax.rules.prox.term import Term
 from gdjax.rules.selection import has_user_code, is_function
+from gdjax.rules.wrapper import innermost_name
 from gdjax.run.job import Job
 from gdjax.run.packing import FEWEST_LEAVES, with_packing
 from gdjax.run.problem import KEY_KIND, Origin, Problem, StaticConfig
@@ -30,11 +30,17 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job
     call = call._replace(rule=fitted_to(call_shapes.x, call.rule))
     rule, budget = call.rule, call.budget
 
+    if rule.traits.evaluations > 1 and rows.source and not rows.sampler:
+        raise ValueError(
+            f"{innermost_name(rule)} evaluates the loss more than once a step, and a pass over streamed data gives one "
+            "gradient. Hold the data in memory, or use a rule such as gd.LBFGS()."
+        )
+
     split = split_loss(call.loss, rows, call_shapes, dynamic)
     held_out = shapes_of(rows.data if rows.val_data is None else rows.val_data)
     config = StaticConfig(
         partition=call_shapes.partition,
-        dtype=real_dtype((call_shapes.x, next(iter(split.loss.traces.values())).shapes[0])),
+        dtype=real_dtype((call_shapes.x, split.loss.shapes.value)),
         sampler=rows.sampler,
         chunk=split.chunk,
         pass_chunk=split.pass_chunk,
@@ -89,8 +95,8 @@ def _check_state(state: State, rule: Rule, x: PyTree) -> None:
 
 
 def _can_pack(call: Call, origin: Origin) -> bool:
-    """Whether the leaves may be packed into one vector: there is no mask, term, matrix rule, user code or sharding."""
-    if has_user_code((call.rule, call.stopping.criteria)) or _holds(call.rule, Term | Frozen | Grouped | Muon):
+    """Whether the leaves may be packed into one vector: the rule allows it, and there is no user code or sharding."""
+    if not call.rule.traits.elementwise or has_user_code((call.rule, call.stopping.criteria)):
         return False
     return not any(
         isinstance(a, jax.Array) and jax.typeof(a).sharding.mesh.size > 1 for a in jax.tree.leaves(origin.arrays)

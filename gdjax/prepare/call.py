@@ -24,6 +24,7 @@ from gdjax.rules.selection import is_function
 from gdjax.rules.wrapper import innermost_name
 from gdjax.run.history import LAST_STEP
 from gdjax.run.metrics import MEASURED, RESERVED, Minimize, ranking_metric
+from gdjax.run.objective import SumOfSquares
 from gdjax.run.problem import RngStreams
 from gdjax.run.stopping import Criterion, Stationary, TimeLimit
 from gdjax.storage.checkpoint import Checkpoint
@@ -65,11 +66,12 @@ class LossOptions(NamedTuple):
                 raise TypeError(f"{name} must be a dict of keyword arguments, but is {given[name]!r:.80}.")
         if given["has_key"] and "key" in (given["args"] or {}):
             raise ValueError("has_key=True passes key= to the loss, so args cannot hold a 'key' too.")
+        reduction = one_of("reduction", given["reduction"], ("mean", "sum"))
         return cls(
             function=given["loss"],
             args=given["args"] or {},
             eval_args=given["eval_args"] or {},
-            reduction=one_of("reduction", given["reduction"], ("mean", "sum")),
+            reduction="sum" if isinstance(given["loss"], SumOfSquares) else reduction,
             has_aux=bool(given["has_aux"]),
             has_key=bool(given["has_key"]),
         )

@@ -55,7 +55,7 @@ def split_loss(loss: LossOptions, rows: DataOptions, call_shapes: CallShapes, dy
         if at_once < rows.length:
             reporting.check_reduction(batch_like(rows.data, rows.length), at_once, reduction)
         for size in step_sizes:
-            training.add_step(batch_like(rows.data, size), chunk)
+            training.add_step(batch_like(rows.data, size), chunk, rows.source is not None)
         passes = _Passes(loss, rows, chunk, training, reporting)
         pass_chunk, val_chunk = passes.over_data(), passes.over_val_data()
     for tracer in (training, reporting):
@@ -87,12 +87,16 @@ class _Passes:
             for tracer in tracers:
                 tracer.add_split(data, chunk, gradient=True, streamed=source is not None)
             if self.loss.has_aux:
-                self.reporting.add_split(data, chunk, with_aux=True, streamed=source is not None)
+                self.reporting.add_split(data, chunk, "aux", streamed=source is not None)
+            if self.training in tracers and self.training.shapes.residuals and source is None:
+                self.training.add_split(data, chunk, "residuals")
 
         chunk = self._prepared(data, chunk, tracers, split, source is not None)
-        # The engine estimates the cost of a pass from the trace that it finds under the name of a chunk.
-        name = batch_name(data, min(rows.length, chunk or rows.length))
-        self.training.traces.setdefault(name, Traced(self.reporting.pass_code(data, chunk), []))
+        at_once = min(rows.length, chunk or rows.length)
+        code = self.reporting.loss(self.loss.reduction).code(data, at_once)
+        self.training.traces.setdefault(
+            batch_name(data, at_once), Traced(code, [])
+        )  # for the estimate of a pass's cost
         return chunk if source is None else chunk or rows.length
 
     def over_val_data(self) -> int | None:

@@ -16,7 +16,8 @@ import numpy as np
 from gdjax.core.partition import Buffer, Partition
 from gdjax.core.tracing import Traced, shape_of, trace
 from gdjax.data.arrays import as_array, holds_numbers
-from gdjax.pytree import Column, PyTree, is_key, one_run
+from gdjax.pytree import Column, PyTree, is_key, one_run, tree_dot
+from gdjax.run.objective import Outputs, SumOfSquares, residual_arrays
 
 T = TypeVar("T")
 
@@ -111,20 +112,24 @@ def split_start(partition: Partition, start: PyTree) -> tuple[PyTree, list[Any]]
     return partition.trainable(start), buffers
 
 
-def scalar_loss(loss: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[Any, PyTree]]:
-    """`loss` as a function that returns (value, aux), and raises if `loss` returns anything else."""
+def scalar_loss(loss: Callable[..., Any], has_aux: bool) -> Callable[..., Outputs]:
+    """`loss` as a function that returns `Outputs`, and raises if `loss` returns anything else."""
+    function = loss.residuals if isinstance(loss, SumOfSquares) else loss
 
-    def checked(*args: Any, **keywords: Any) -> tuple[Any, PyTree]:
-        output = loss(*args, **keywords)
+    def checked(*args: Any, **keywords: Any) -> Outputs:
+        output = function(*args, **keywords)
         if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
             raise TypeError("With has_aux=True the loss must return a pair (loss, aux).")
+        value, aux = output if has_aux else (output, None)
+        if isinstance(loss, SumOfSquares):
+            residuals = residual_arrays(value)
+            return Outputs(tree_dot(residuals, residuals), aux, residuals)
         if not has_aux and isinstance(output, tuple):
             raise TypeError("The loss must return a scalar, but returns a tuple. For (loss, aux), pass has_aux=True.")
-        value, aux = output if has_aux else (output, None)
         value = _scalar("The loss", value)
         if not jnp.issubdtype(value.dtype, jnp.floating):
             raise TypeError(f"The loss must return a real floating-point scalar, but returns {value.dtype}.")
-        return value, aux
+        return Outputs(value, aux)
 
     return checked
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
-from gdjax.core.tracing import Code, Traced
+from gdjax.core.tracing import Traced
 from gdjax.data.chunks import rows_of
 from gdjax.prepare.functions import CallShapes, batch_like
 from gdjax.pytree import PyTree
-from gdjax.run.objective import Loss, batch_name, split_name
-from gdjax.run.split import Split, part_name
+from gdjax.run.objective import Loss, Outputs, batch_name, split_name
+from gdjax.run.split import Split
 from gdjax.split.row_axis import Coupled
 from gdjax.split.statistics import RowFunction
 
@@ -30,6 +30,10 @@ class LossTracer:
         self.splits: dict[str, Split] = {}
         self._row_functions: dict[str, RowFunction] = {}
         self.first = self.add_call(batch)
+
+    @property
+    def shapes(self) -> Outputs:
+        return Outputs(*self.first.shapes)
 
     def loss(self, reduction: str) -> Loss:
         return Loss(self.traces, self.call_shapes.args.arrays, reduction, tuple(self.splits.values()))
@@ -62,13 +66,15 @@ class LossTracer:
         traced = self.traces[batch_name(batch)] = self.traced(batch)
         return traced
 
-    def add_step(self, batch: PyTree, chunk: int | None) -> None:
+    def add_step(self, batch: PyTree, chunk: int | None, streamed: bool = False) -> None:
         """Prepares for the gradient on `batch`, from at most `chunk` rows at a time."""
         if batch is None or chunk is None or rows_of(batch) <= chunk:
             self.add_call(batch)
             return
         try:
             self.add_split(batch, chunk, gradient=True)
+            if self.shapes.residuals and not streamed:
+                self.add_split(batch, chunk, "residuals")
         except Coupled as error:
             raise ValueError(
                 f"The loss {error}, so chunk_size would change its gradient. Leave that out, or rewrite the loss with "
@@ -76,22 +82,17 @@ class LossTracer:
             ) from None
 
     def add_split(
-        self, data: PyTree, chunk: int, with_aux: bool = False, gradient: bool = False, streamed: bool = False
+        self, data: PyTree, chunk: int, output: str | None = None, gradient: bool = False, streamed: bool = False
     ) -> None:
-        """Prepares for the loss on `data` in chunks, or raises `Coupled`."""
-        name = split_name(data, chunk, with_aux)
+        """Prepares for the loss on `data` in chunks, with one more of its `Outputs`, or raises `Coupled`."""
+        name = split_name(data, chunk, output)
         if name not in self.splits:
-            self.splits[name], parts = self.of_rows(data).split(chunk, name, with_aux, gradient)
+            self.splits[name], parts = self.of_rows(data).split(chunk, name, output, gradient)
             self.traces |= parts
         split = self.splits[name]
         if streamed and (not split.adds_up or (gradient and split.roles is None)):
-            part = "has aux that needs" if with_aux else "needs"
+            part = "has aux that needs" if output else "needs"
             raise Coupled(f"{part} more than the sums that one pass over streamed data gives")
-
-    def pass_code(self, data: PyTree, chunk: int | None) -> Code:
-        """What a pass over `data` computes on each chunk."""
-        name = batch_name(data, min(rows_of(data), chunk or rows_of(data)))
-        return (self.traces.get(part_name(split_name(data, chunk, False), 0, chunk)) or self.traces[name]).code
 
     def check_reduction(self, data: PyTree, size: int, reduction: str) -> None:
         """Raises if the operations of the loss show that it combines rows in the other way."""

@@ -14,10 +14,10 @@ from jax import Array
 from gdjax.core.partition import Partition
 from gdjax.core.tracing import Traced
 from gdjax.data.sampling import Sampler, fold
-from gdjax.data.source import Streamed
+from gdjax.data.source import Streamed, whole
 from gdjax.pytree import PyTree, Record, static
 from gdjax.rules.base import Rule, State
-from gdjax.run.objective import Inputs, Loss
+from gdjax.run.objective import BoundLoss, Inputs, Loss
 from gdjax.run.stopping import Criterion, Stationary
 
 KEY_KIND = "threefry2x32"
@@ -92,6 +92,11 @@ class Problem(Record):
         return self.knows_gradient and self.reported_loss is None
 
     @property
+    def steps_on_totals(self) -> bool:
+        """Whether one gradient, added up over chunks, is all that a step needs of the loss."""
+        return self.rule.traits.evaluations == 1
+
+    @property
     def verifies(self) -> bool:
         """Whether runs pause for the second-order test."""
         return any(isinstance(criterion, Stationary) for criterion in self.stop)
@@ -106,6 +111,12 @@ class Problem(Record):
         unknown = {"loss"} if self.knows_gradient else {"loss", "grad_norm"}
         return self.streamed and not self.knows_loss and not unknown.isdisjoint(self.config.needs)
 
+    @property
+    def batch_shapes(self) -> PyTree:
+        """Of a step's rows."""
+        sampler = self.config.sampler
+        return whole(Streamed.like(self.data, sampler and sampler.batch_size))
+
     def batch_share(self, step: Array) -> Array:
         """This step's batch as a fraction of the data."""
         sampler, dtype = self.config.sampler, self.config.dtype
@@ -113,6 +124,11 @@ class Problem(Record):
             return jnp.ones((), dtype)
         short = sampler.is_short(self.offset + step) & (sampler.short_size > 0)
         return jnp.where(short, sampler.short_size, sampler.batch_size).astype(dtype) / sampler.rows
+
+    def objective(self, buffers: list[Array], batch: PyTree, step: Array) -> BoundLoss:
+        """The loss as this step sees it."""
+        config = self.config
+        return BoundLoss(self.loss, self.inputs(buffers, step), batch, config.chunk, self.data, config.pass_chunk)
 
     def inputs(self, buffers: list[Array], step: Array | None = None) -> Inputs:
         """The loss's inputs at `step`, or with None those for reports, which all share one key."""

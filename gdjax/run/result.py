@@ -21,6 +21,7 @@ MEANINGS = {
     Status.INTERRUPTED: "the call was interrupted",
     Status.DIVERGED: "the loss blew up",
     Status.NONFINITE: "the loss or its gradient was NaN or infinite",
+    Status.INFEASIBLE: "the constraints are broken, and no point nearby breaks them less",
 }
 
 

@@ -16,6 +16,7 @@ from gdjax.data.chunks import over_chunks, rows_of, widened
 from gdjax.pytree import PyTree
 
 COMBINE = {"add": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
+SEPARATOR = " / "  # in the names of the parts of a split
 
 
 class Role(enum.Enum):
@@ -30,8 +31,9 @@ class Split(NamedTuple):
     """A loss as an outer function of statistics. Its traced functions are found by `part_name`."""
 
     name: str
+    chunk: int  # in rows
     combines: tuple[tuple[str, ...], ...]  # for each pass over the rows, how each of its statistics is combined
-    joins: bool  # whether some of aux has an entry a row
+    joins: bool  # whether some of its other output has an entry a row
     roles: tuple[Role, ...] | None  # of the statistics, if one pass can give the gradient
     pullbacks: float  # the number that each chunk then takes; otherwise infinite
 
@@ -50,7 +52,7 @@ class Sums(NamedTuple):
 
 
 def part_name(name: str, *place: Any) -> str:
-    return " / ".join(map(str, (name, *place)))
+    return SEPARATOR.join(map(str, (name, *place)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +66,8 @@ class SplitLoss:
     key: Array | None
     sharding: Any = None
 
-    def value(self, x: PyTree, data: PyTree, chunk: int) -> tuple[Array, PyTree]:
-        """The loss and aux. Its derivative recomputes each chunk, and so stores none."""
+    def value(self, x: PyTree, data: PyTree) -> tuple[Array, PyTree]:
+        """The loss and the split's other output. Its derivative recomputes each chunk, and so stores none."""
         statistics: list[Array] = []
         for index, combines in enumerate(self.split.combines):
 
@@ -75,15 +77,15 @@ class SplitLoss:
             def combined(a: list[Array], b: list[Array], combines: Any = combines) -> list[Array]:
                 return [COMBINE[name](*pair) for name, *pair in zip(combines, a, b)]
 
-            start = list(map(_neutral, combines, self._shapes(index, chunk)))
-            found, joined = over_chunks(part, data, chunk, combined, start, recomputed=True)
-            statistics += self._narrowed(found, index, chunk)
+            start = list(map(_neutral, combines, self._shapes(index)))
+            found, joined = over_chunks(part, data, self.split.chunk, combined, start, recomputed=True)
+            statistics += [array.astype(like.dtype) for array, like in zip(found, self._shapes(index))]
         return self._traced("outer")(x, self.buffers, self.args, self.key, statistics, joined)
 
-    def value_and_grad(self, x: PyTree, data: PyTree, chunk: int) -> tuple[Array, PyTree]:
+    def value_and_grad(self, x: PyTree, data: PyTree) -> tuple[Array, PyTree]:
         if self.split.pullbacks > 1:  # two passes cost less
-            return jax.value_and_grad(lambda x: self.value(x, data, chunk)[0])(x)
-        sums, _ = over_chunks(lambda rows, first: (self.sums(x, rows, first, gradient=True), None), data, chunk)
+            return jax.value_and_grad(lambda x: self.value(x, data)[0])(x)
+        sums, _ = over_chunks(lambda rows, first: (self.sums(x, rows, first, True), None), data, self.split.chunk)
         return self.gradient_from(x, sums)
 
     def sums(self, x: PyTree, rows: PyTree, first: Any, gradient: bool) -> Sums:
@@ -116,7 +118,7 @@ class SplitLoss:
         )
 
     def value_from(self, x: PyTree, statistics: list[Array]) -> tuple[Array, PyTree]:
-        narrowed = [array.astype(aval.dtype) for array, aval in zip(statistics, self._statistics)]
+        narrowed = [array.astype(aval.dtype) for array, aval in zip(statistics, self._shapes(0))]
         return self._traced("outer")(x, self.buffers, self.args, self.key, narrowed, [])
 
     def gradient_from(self, x: PyTree, sums: Sums) -> tuple[Array, PyTree]:
@@ -135,20 +137,12 @@ class SplitLoss:
             lambda like, *leaves: sum(leaves[1:], leaves[0]).astype(like.dtype), x, *widened(terms)
         )
 
-    @property
-    def _statistics(self) -> list[Any]:
-        """The avals of the statistics, for a split with one pass."""
-        arguments = self._traced("outer").code.arguments
-        return [var.aval for var in arguments[len(arguments) - len(self.split.combines[0]) :]]
-
     def _traced(self, *place: Any) -> Traced:
         return self.traces[part_name(self.split.name, *place)]
 
-    def _shapes(self, index: int, chunk: int) -> list[Any]:
-        return self._traced(index, chunk).shapes[0]
-
-    def _narrowed(self, statistics: list[Array], index: int, chunk: int) -> list[Array]:
-        return [array.astype(like.dtype) for array, like in zip(statistics, self._shapes(index, chunk))]
+    def _shapes(self, index: int) -> list[Any]:
+        """Of the statistics of one pass."""
+        return self._traced(index, self.split.chunk).shapes[0]
 
     def _on_rows(self, index: int, x: PyTree, rows: PyTree, first: Any, earlier: Any) -> PyTree:
         traced = self._traced(index, rows_of(rows))

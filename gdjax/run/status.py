@@ -30,6 +30,7 @@ class Status(enum.IntEnum):
     INTERRUPTED = 7
     DIVERGED = 8  # the loss blew up, even if it is still finite
     NONFINITE = 9  # the loss or gradient was NaN or infinite for another reason
+    INFEASIBLE = 10  # the constraints are broken, and no point nearby breaks them less
 
     @property
     def words(self) -> str:
@@ -50,7 +51,7 @@ class Status(enum.IntEnum):
 # These never reach users. The last two await the second-order test. If it fails, a PAUSED run goes on, and a HALTED one
 # has stalled.
 RUNNING, PAUSED, HALTED = 0, -1, -2
-FAILED = (Status.DIVERGED, Status.NONFINITE)
+FAILED = (Status.DIVERGED, Status.NONFINITE, Status.INFEASIBLE)
 ADVICE = {
     Status.STALLED: "try float64, another start or another rule",
     Status.MAX_STEPS: "raise steps or epochs, or try another rate",
@@ -59,6 +60,7 @@ ADVICE = {
     Status.INTERRUPTED: "continue from state=, or from the checkpoint",
     Status.DIVERGED: "try a smaller learning rate, and check that the loss is bounded below",
     Status.NONFINITE: "check the data and the start, and keep the parameters in the loss's domain with a Box",
+    Status.INFEASIBLE: "relax a limit, or try another start",
 }
 
 

@@ -16,7 +16,7 @@ from jax import Array
 
 from gdjax.data.source import Totals
 from gdjax.pytree import PyTree, Record, all_finite, tree_norm, tree_sub, tree_where
-from gdjax.rules.base import Tick, restored
+from gdjax.rules.base import Evaluation, Tick, restored
 from gdjax.run.masking import updated_if
 from gdjax.run.measure import gradient_sizes, measure, with_penalty
 from gdjax.run.metrics import MEASURED, ranking_metric
@@ -55,6 +55,7 @@ class RunState(Record):
     trigger: Trigger | None  # of the second-order test
     best: Best | None
     loss_sum: tuple[Array, Array] | None  # the sum and weight of batch losses since the last history point
+    extras: PyTree = None  # at x, from a rule's own `evaluate`
 
 
 def begin(problem: Problem, origin: Origin) -> RunState:
@@ -74,7 +75,7 @@ def begin(problem: Problem, origin: Origin) -> RunState:
         )
         x = rule.feasible(rule.resume(x, memory))
     zero, count = jnp.zeros((), config.dtype), jnp.zeros((), jnp.int32)
-    return RunState(
+    run = RunState(
         x=x,
         buffers=buffers,
         memory=memory,
@@ -93,12 +94,16 @@ def begin(problem: Problem, origin: Origin) -> RunState:
         best=Best(x, zero + jnp.inf, count) if config.keep else None,
         loss_sum=(zero, zero) if config.noisy and "loss" in config.recorded else None,
     )
+    if rule.traits.evaluations == 1:
+        return run
+    extras = jax.eval_shape(lambda batch: evaluate(problem, run, batch, count).extras, problem.batch_shapes)
+    return run.replace(extras=jax.tree.map(jnp.zeros_like, extras))
 
 
 def move(problem: Problem, run: RunState, step: Array) -> RunState:
     # A summed batch is only part of the loss, so it is set against that part of any penalty.
     part = problem.batch_share(step - 1) if problem.config.sampler and problem.loss.reduction == "sum" else None
-    tick = Tick(jnp.maximum(problem.offset + step - 1, 0), run.value, gain=part)
+    tick = Tick(jnp.maximum(problem.offset + step - 1, 0), run.value, gain=part, extras=run.extras)
     update = functools.partial(problem.rule.step, run.x, run.memory, run.grad, tick)
     moves = (run.status == RUNNING) & (step > 0)
     if run.trigger is not None and problem.rule.traits.searches:
@@ -107,13 +112,16 @@ def move(problem: Problem, run: RunState, step: Array) -> RunState:
     return run.replace(x=x, memory=memory)
 
 
-def evaluate(problem: Problem, run: RunState, batch: PyTree, step: Array) -> tuple[Array, PyTree]:
-    return problem.loss.value_and_grad(run.x, problem.inputs(run.buffers, step), batch, problem.config.chunk)
+def evaluate(problem: Problem, run: RunState, batch: PyTree, step: Array) -> Evaluation:
+    objective = problem.objective(run.buffers, batch, step)
+    if problem.rule.traits.evaluations == 1:
+        return objective.value_and_grad(run.x)
+    return problem.rule.evaluate(objective, run.x, run.memory, Tick(problem.offset + step))
 
 
-def accept(problem: Problem, run: RunState, evaluation: tuple[Array, PyTree], step: Array) -> RunState:
+def accept(problem: Problem, run: RunState, evaluation: Evaluation, step: Array) -> RunState:
     """Accepts or rejects `run.x`, given its loss and gradient, and ends the run if it has failed or is done."""
-    config, rule, (value, grad) = problem.config, problem.rule, evaluation
+    config, rule, (value, grad, extras, _) = problem.config, problem.rule, evaluation
     live, first, loss = run.status == RUNNING, step == 0, with_penalty(problem, run.x, value)
     # A noisy run skips the pass over its gradient: a NaN there shows in the next loss.
     sizes = {} if config.noisy else gradient_sizes(problem, run.x, grad)
@@ -121,7 +129,8 @@ def accept(problem: Problem, run: RunState, evaluation: tuple[Array, PyTree], st
     finite = jnp.isfinite(loss) & all_finite(slope)
     first_loss = jnp.where(live & (first | ((run.first_loss == 0) & finite)), loss, run.first_loss)
     if rule.traits.searches:
-        accepted = finite & (first | rule.accepts(run.x, run.memory, grad, Tick(problem.offset + step, value)))
+        tick = Tick(problem.offset + step, value, extras=extras)
+        accepted = finite & (first | rule.accepts(run.x, run.memory, grad, tick))
         counted, failure = live, jnp.where(first & ~finite, Status.NONFINITE, RUNNING)
         failure = jnp.where(loss == -jnp.inf, jnp.where(first, Status.NONFINITE, Status.DIVERGED), failure)
     else:
@@ -138,6 +147,7 @@ def accept(problem: Problem, run: RunState, evaluation: tuple[Array, PyTree], st
         # Other runs go on to new batches, so one that may resume or be tested later keeps its own gradient.
         grad=tree_where(live, grad, run.grad) if config.noisy and problem.stop else grad,
         value=None if run.value is None else jnp.where(live, value, run.value),
+        extras=tree_where(live, extras, run.extras),
         point=tree_where(taken, run.x, run.point),
         loss=jnp.where(taken, loss, run.loss),
         sizes=tree_where(taken, sizes, run.sizes),
@@ -153,7 +163,10 @@ def dry_step(problem: Problem, run: RunState) -> PyTree:
     """A step and a check that call every hook of the rule and the criteria, to be traced and fingerprinted."""
     if problem.streamed:
         problem = problem.replace(data=problem.data.replace(totals=Totals((run.loss, run.grad), (run.loss, None))))
-    run = accept(problem, move(problem, run, run.steps), (run.loss, run.grad), run.steps)
+    run, found = move(problem, run, run.steps), Evaluation(run.loss, run.grad)
+    if problem.rule.traits.evaluations > 1:
+        found = evaluate(problem, run, jax.tree.map(jnp.zeros_like, problem.batch_shapes), run.steps)
+    run = accept(problem, run, found, run.steps)
     return review(problem, run, jnp.asarray(True)), solution(problem, run)
 
 

@@ -17,11 +17,13 @@ from gdjax.core.jaxpr import spread
 from gdjax.core.tracing import Code, Traced, trace
 from gdjax.data.chunks import chunk_sizes
 from gdjax.pytree import PyTree
+from gdjax.run.objective import Outputs
 from gdjax.run.split import Role, Split, part_name
 from gdjax.split.graph import Graph, Operation, has_custom_vjp
 from gdjax.split.row_axis import Coupled, Form, open_jaxpr, pattern_of
 
 MOST_PASSES = 4  # each repeats the work of those before it
+OUTPUTS = {"aux": "aux", "residuals": "a residual", "buffers": "model state"}  # as errors name them
 
 
 class Part(NamedTuple):
@@ -45,7 +47,7 @@ class _DeferredCode(Code):
 
 @dataclasses.dataclass(frozen=True)
 class RowFunction:
-    """A loss of (x, buffers, batch, args, key) that returns (value, aux), on `rows` rows."""
+    """A loss of (x, buffers, batch, args, key) that returns `Outputs`, on `rows` rows."""
 
     traced_at: Callable[[int], Traced]  # for a number of rows
     rows: int
@@ -75,9 +77,9 @@ class RowFunction:
             a is b or (isinstance(a, np.ndarray) and np.array_equal(_first_rows(a, b.shape), b)) for a, b in pairs
         )
 
-    def split(self, chunk: int, name: str, with_aux: bool, gradient: bool) -> tuple[Split, dict[str, Traced]]:
+    def split(self, chunk: int, name: str, output: str | None, gradient: bool) -> tuple[Split, dict[str, Traced]]:
         """The split into chunks of this size, and its functions. Raises `Coupled` if there is none."""
-        made = functools.cache(lambda: self._split(chunk, name, with_aux, gradient))
+        made = functools.cache(lambda: self._split(chunk, name, output, gradient))
 
         def outline() -> Any:
             split, parts = made()
@@ -90,7 +92,7 @@ class RowFunction:
             taken = [_first_rows(self.whole.consts[index], shape) for index, shape in captured]
             return Traced(_DeferredCode(fingerprint, lambda: made()[1][name].traced.code), [*consts, *taken])
 
-        split, outlines = self._cached((chunk, name, with_aux, gradient), outline)
+        split, outlines = self._cached((chunk, name, output, gradient), outline)
         return split, {each[0]: part(*each) for each in outlines}
 
     def _cached(self, what: Any, make: Callable[[], Any]) -> Any:
@@ -130,13 +132,13 @@ class RowFunction:
         """A few rows to stand in for one, which JAX may trace differently since an axis of length 1 broadcasts."""
         return 3 if self.rows == 2 else 2
 
-    def _cut(self, size: int, with_aux: bool) -> _Cut:
+    def _cut(self, size: int, output: str | None) -> _Cut:
         try:
-            return _Cut(self._graph(size), self.whole.code, with_aux)
+            return _Cut(self._graph(size), self.whole.code, output)
         except Coupled:
             if size > 1:
                 raise
-            cut = _Cut(self._graph(self._few), self.whole.code, with_aux)  # for the row repeated
+            cut = _Cut(self._graph(self._few), self.whole.code, output)  # for the row repeated
             if cut.has_custom_vjp:  # which would be given only a part of that row's cotangent
                 raise
             return cut
@@ -146,9 +148,9 @@ class RowFunction:
         patterns = list(self._patterns) + [Form.COUPLED] * len(self.sources)
         return Graph(self.whole.code.jaxpr, self._traced(size).code.jaxpr, self.rows, size, sources, patterns)
 
-    def _split(self, chunk: int, name: str, with_aux: bool, gradient: bool) -> tuple[Split, dict[str, Part]]:
+    def _split(self, chunk: int, name: str, output: str | None, gradient: bool) -> tuple[Split, dict[str, Part]]:
         sizes = chunk_sizes(self.rows, chunk)
-        cuts = [self._cut(size, with_aux) for size in sizes]
+        cuts = [self._cut(size, output) for size in sizes]
         if len({(*map(tuple, cut.passes), tuple(cut.joined)) for cut in cuts}) > 1:
             raise Coupled("takes other steps for other numbers of rows")
         cut = cuts[0]
@@ -162,20 +164,21 @@ class RowFunction:
         curved = [node for node, role in zip(cut.statistics, roles or ()) if role is Role.CURVED]
         entries = sum(cut.graph.nodes[node].aval.size for node in curved)
         pullbacks = math.inf if roles is None else entries + (Role.LINEAR in roles)
-        return Split(name, combines, bool(cut.joined), roles, pullbacks), parts  # type: ignore[arg-type]
+        return Split(name, chunk, combines, bool(cut.joined), roles, pullbacks), parts  # type: ignore[arg-type]
 
 
 class _Cut:
     """A graph, cut at its statistics into passes over the rows and an outer function."""
 
-    def __init__(self, graph: Graph, code: Code, with_aux: bool) -> None:
-        self.graph, self.code, self.with_aux = graph, code, with_aux
+    def __init__(self, graph: Graph, code: Code, output: str | None) -> None:
+        self.graph, self.code = graph, code
         nodes = graph.nodes
-        self.targets = graph.outputs if with_aux else graph.outputs[:1]
+        outputs = Outputs(*code.out_tree.unflatten(graph.outputs))
+        self.targets, self.out_tree = jax.tree.flatten((outputs.value, output and getattr(outputs, output)))
         for place, node in enumerate(nodes[target].value for target in self.targets):
             if node.form in (Form.COUPLED, Form.INDEX) or node.stride not in (None, node.width):
                 reason = node.reason or "depends on the position of each row"
-                raise Coupled(f"has aux that {reason}" if place else reason)
+                raise Coupled(f"has {OUTPUTS[output]} that {reason}" if place and output else reason)
         self.joined = list(dict.fromkeys(node for node in self.targets if nodes[node].value.axis is not None))
         self.operations = graph.needed(self.targets, ())
         used = {*self.targets, *(node for operation in self.operations for node in operation.inputs)}
@@ -211,7 +214,7 @@ class _Cut:
         return self._part(one_pass, targets, before, avals, first_row, [nodes[node].aval for node in before])
 
     def outer(self) -> Part:
-        """(x, buffers, args, key, statistics, arrays with an entry a row) -> (value, aux)."""
+        """(x, buffers, args, key, statistics, arrays with an entry a row) -> (value, the other output)."""
         nodes = self.graph.nodes
         targets = self.targets + self._prints(on_rows=False, depth=None)
 
@@ -219,7 +222,7 @@ class _Cut:
             known = given | dict(zip(self.statistics, statistics))
             known |= {node: jnp.moveaxis(a, 0, nodes[node].value.axis or 0) for node, a in zip(self.joined, joined)}
             outputs = self.graph.evaluate(targets, known)[: len(self.targets)]
-            return self.code.out_tree.unflatten(outputs) if self.with_aux else (outputs[0], None)
+            return self.out_tree.unflatten(outputs)
 
         def whole(node: int) -> jax.ShapeDtypeStruct:
             value, shape = nodes[node].value, list(nodes[node].aval.shape)

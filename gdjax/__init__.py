@@ -10,7 +10,7 @@ from gdjax.compile.options import COMPILER_OPTIONS
 from gdjax.data.batches import Batches
 from gdjax.data.source import SourceError
 from gdjax.data.stream import Stream
-from gdjax.prepare.axis import Axis
+from gdjax.prepare.axis import Axis, derive
 from gdjax.pytree import fraction, nonnegative, number, positive, static
 from gdjax.results.minima.listing import Minima, Minimum
 from gdjax.results.runs import Runs, load
@@ -54,6 +54,7 @@ __all__ = [
     "SumOfSquares",
     "TimeLimit",
     "Uniform",
+    "derive",
     "fraction",
     "load",
     "log_range",

@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from gdjax.compile.mapping import at_rows
 from gdjax.core.jaxpr import spread
 from gdjax.data.batches import Batches
-from gdjax.prepare.axis import Axis
+from gdjax.prepare.axis import Axis, Swept
 from gdjax.prepare.call import Execution, Keywords, local_devices
-from gdjax.prepare.recipe import at_rows
 from gdjax.rules.schedule_end import earliest_end, rate_schedules
 from gdjax.run.job import Job
 from gdjax.run.result import Result
@@ -29,9 +29,9 @@ def check_flags(arguments: Mapping[str, Any]) -> None:
     """Refuses a flag that is no boolean. A key given as `has_key` or a number as `progress` would pass for True."""
     for name in ("has_aux", "has_key", "record_params", "progress"):
         value = arguments[name]
-        if not isinstance(value, int | np.bool_ | Axis | None) or (isinstance(value, int) and value not in (0, 1)):
+        if not isinstance(value, int | np.bool_ | Swept | None) or (isinstance(value, int) and value not in (0, 1)):
             raise TypeError(f"{name} must be True or False, but is {value!r:.80}.")
-    if isinstance(arguments["progress"], Axis):
+    if isinstance(arguments["progress"], Swept):
         raise TypeError("progress is for the whole call, so it cannot be an Axis.")
 
 

@@ -15,7 +15,7 @@ from gdjax.core.unstable import is_tracing
 from gdjax.engine.mesh import without_mesh
 from gdjax.prepare.build import prepare
 from gdjax.prepare.call import Call, Execution, Keywords, keywords_of, one_of
-from gdjax.prepare.expand import first_in_call
+from gdjax.prepare.expand import first_swept
 from gdjax.prepare.functions import most_dynamic
 from gdjax.prepare.sources import with_sources
 from gdjax.pytree import PyTree
@@ -100,8 +100,9 @@ def minimize(
     with without_mesh() as mesh:
         execution, call = Execution.of(arguments), with_sources(keywords_of(arguments))
         one_of("diff", diff, (None, "unroll", "implicit"))
-        if found := first_in_call(call):
-            raise TypeError(f"minimize makes one run, but {found.argument} holds {found.axis!r}. Call sweep instead.")
+        for keyword, value in call.items():
+            if swept := first_swept(value, keyword):
+                raise TypeError(f"minimize makes one run, but {keyword} holds {swept!r}. Call sweep instead.")
         job = prepared_under(mesh, call, _job_of)
         check_call([call], [job])
         warn_of_unused_seed(call, [job])

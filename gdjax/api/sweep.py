@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -21,13 +20,11 @@ from gdjax.engine.workers import Workers
 from gdjax.prepare.axis import Axis
 from gdjax.prepare.call import Execution, keywords_of, local_devices
 from gdjax.prepare.coordinates import Coordinates
-from gdjax.prepare.expand import MAX_RUNS
-from gdjax.prepare.recipe import Recipe, jobs_of
-from gdjax.prepare.rivals import rival_axes
+from gdjax.prepare.expand import MAX_RUNS, jobs_of
 from gdjax.pytree import PyTree, as_count
 from gdjax.results.execute import execute
-from gdjax.results.replay import Layout
-from gdjax.results.runs import Part, Runs
+from gdjax.results.replay import Part, Recipe
+from gdjax.results.runs import Runs
 from gdjax.rules.base import State
 from gdjax.search.halving import HalvingState, SuccessiveHalving, rule_families
 from gdjax.storage.checkpoint import Checkpoint
@@ -105,16 +102,16 @@ def sweep(
             warn_of_ended_schedules(jobs)
         workers = Hosts(jobs).agree(Workers(execution.devices or local_devices()))
         coords = Coordinates.of(cells, jobs)
-        coords = dataclasses.replace(coords, rivals=rival_axes(cells, jobs, coords))
         halving = HalvingState(prune, coords, signs, rule_families(cells, jobs)) if prune else None
         groups = [RunGroup(job, workers, execution.width, together=halving.together if halving else 1) for job in jobs]
         executed = execute(groups, execution, halving)
         if may_stop:
             warn_of_ended_schedules(jobs, executed.results)
         order = np.argsort(coords.groups(coords), kind="stable")
-        parts = [Part(result, Layout.of(group)) for result, group in zip(executed.results, groups)]
+        parts = list(map(Part.of, groups, executed.results))
+        recipe = Recipe.of(call, jobs, parts[0].plan.backend)
         seconds = time.monotonic() - execution.started
-        return executed.deliver(Runs(coords.take(order), seconds, signs, parts, order, Recipe(call, jobs)))
+        return executed.deliver(Runs(coords.take(order), seconds, signs, parts, order, recipe))
 
 
 def _seed_axis(seeds: Any) -> Any:

@@ -1,8 +1,9 @@
-"""An axis of a sweep."""
+"""The axes of a sweep, and values that are computed from them."""
 
 from __future__ import annotations
 
 import numbers
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -13,12 +14,95 @@ from gdjax.data.arrays import check_indexes, holds_numbers, to_numpy
 from gdjax.data.frames import with_shape
 from gdjax.pytree import Deferred, PyTree, is_key
 
+# By name, so that a saved table can hold them.
+OPERATORS = {
+    name: getattr(operator, name) for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs"]
+}
 
-class Axis(Deferred):
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., Derived]:
+    return lambda *operands: Derived(name, operands[::-1] if reflected else operands)
+
+
+class Swept(Deferred):
+    """A value that differs between the runs of a sweep. Arithmetic on it, and NumPy's ufuncs, give another."""
+
+    @property
+    def axes(self) -> list[Axis]:
+        """The axes that it depends on."""
+        raise NotImplementedError
+
+    def at(self, places: Mapping[str, int]) -> Any:
+        """Its value at a place along each of their dimensions."""
+        raise NotImplementedError
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", reflected=True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", reflected=True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
+    __neg__, __abs__ = _operator("neg"), _operator("abs")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        return Derived(ufunc, operands) if method == "__call__" and not options else NotImplemented
+
+    def __float__(self) -> NoReturn:
+        raise TypeError(
+            f"{self!r} has no value until a sweep fills it in. To compute with it, use gd.derive(function, axis); "
+            "give optax's numbers to gd.from_optax."
+        )
+
+
+class Derived(Swept):
+    """A function of axes and constants. It is called on the host, with plain values, once the sweep knows them."""
+
+    def __init__(self, function: str | Callable[..., Any], operands: tuple[Any, ...]) -> None:
+        self.function, self.operands = function, operands  # a string is one of `OPERATORS`
+
+    @property
+    def axes(self) -> list[Axis]:
+        return [axis for operand in self.operands if isinstance(operand, Swept) for axis in operand.axes]
+
+    def at(self, places: Mapping[str, int]) -> Any:
+        values = [operand.at(places) if isinstance(operand, Swept) else operand for operand in self.operands]
+        try:
+            value = (OPERATORS[self.function] if isinstance(self.function, str) else self.function)(*values)
+        except Exception as error:
+            labels = ", ".join(f"{axis.name}={axis.labels[places[axis.dim]]}" for axis in self.axes)
+            error.add_note(f"This was raised while computing {self!r} at {labels}.")
+            raise
+        return value.item() if type(value) in (np.float64, np.int64) else value
+
+    def __repr__(self) -> str:
+        name = getattr(self.function, "__name__", self.function)
+        return f"derive({name}, {', '.join(f'{operand!r:.60}' for operand in self.operands)})"
+
+
+def derive(function: Callable[..., Any], *values: Any) -> Any:
+    """`function(*values)` for each run of a sweep, with each `Axis` among `values` replaced by that run's value.
+
+    It can stand wherever an axis can, and `function` may return anything that could: a number, a rule, a start, data.
+    For arithmetic it is not needed, as `lr / width` does the same. Without an axis it is a plain call.
+
+    >>> import gdjax as gd
+    >>> rule = derive(lambda lr, fast: gd.Momentum(lr, 0.9) if fast else gd.GradientDescent(lr),
+    ...               Axis("lr", [0.1, 0.5]), Axis("fast", [False, True]))
+    >>> gd.sweep(lambda x: x * x, 1.0, rule, steps=3).best_setting()
+    {'lr': 0.5, 'fast': False}
+    """
+    if not callable(function):
+        raise TypeError(f"derive takes a function and then its arguments, but the function is {function!r:.80}.")
+    return Derived(function, values) if any(isinstance(value, Swept) for value in values) else function(*values)
+
+
+class Axis(Swept):
     """Values to try, in place of any one value of a sweep.
 
     `values` is an array (split on its first axis), a list, or a dict from label to value. Different axes form a
-    product. One axis used twice moves together, and so do axes that are given one `dim`.
+    product. One axis used twice moves together, and so do axes that are given one `dim`. Arithmetic such as
+    `lr / width` is done for each run; see `derive`.
 
     >>> Axis("lr", [0.1, 0.01])
     Axis('lr', 2 values)
@@ -61,6 +145,13 @@ class Axis(Deferred):
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def axes(self) -> list[Axis]:
+        return [self]
+
+    def at(self, places: Mapping[str, int]) -> Any:
+        return self.entry(places[self.dim])
+
     def entry(self, place: int) -> Any:
         if self.entries is not None:
             return self.entries[place]
@@ -88,15 +179,6 @@ class Axis(Deferred):
         if self.entries is None:
             return self.stack is self.labels
         return all(map(_is_label, self.entries)) and self.entries == self.labels.tolist()
-
-    def _no_arithmetic(self, *_: Any) -> NoReturn:
-        raise TypeError(
-            f"{self!r} has no value until a sweep fills it in, so nothing can be computed from it. Pass it to the loss "
-            "in args, give optax's numbers to gd.from_optax, or make a second Axis with the same dim."
-        )
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _no_arithmetic
-    __pow__ = __rpow__ = __neg__ = __float__ = _no_arithmetic
 
     def __repr__(self) -> str:
         return f"Axis({self.name!r}, {len(self):,} value{'s' * (len(self) != 1)})"

@@ -10,6 +10,7 @@ import numpy as np
 
 from gdjax.prepare.axis import Axis
 from gdjax.prepare.expand import Cell
+from gdjax.prepare.rivals import rival_dims
 from gdjax.run.job import Job, dims_of
 
 ABSENT = -1  # the code of a run that an axis does not apply to
@@ -49,7 +50,17 @@ class Coordinates(Mapping[str, np.ndarray]):
         numbered = frozenset(name for cell in cells for name, axis in cell.axes.items() if _is_numbered(axis))
         moved = {dim for job in jobs for dim in (["seed"] if job.origin.draw else dims_of(job.origin.arrays))}
         restarts = frozenset(name for name, dim in dims.items() if dim in moved)
-        return cls(labels, codes, dims, objective, sum(job.runs for job in jobs), numbered, restarts)
+        # Held-out sets that are only numbered are draws of one kind, such as folds.
+        suspects = {
+            name
+            for cell in cells
+            for name, keyword in cell.arguments
+            if keyword in ("loss", "args", "eval_args") or (keyword == "val_data" and name not in numbered)
+        }
+        measured = suspects and jobs[0].problem.val_data is not None
+        differing = rival_dims({dims[name] for name in suspects}, jobs) if measured else set()
+        rivals = frozenset(name for name in suspects if dims[name] in differing)
+        return cls(labels, codes, dims, objective, sum(job.runs for job in jobs), numbered, restarts, rivals)
 
     def __getitem__(self, name: str) -> np.ndarray:
         self._require(name)

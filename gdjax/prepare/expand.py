@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import enum
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -16,33 +16,55 @@ from gdjax.data.arrays import as_arrays, check_indexes, checked_data, is_listed_
 from gdjax.data.frames import index_of
 from gdjax.data.source import Source
 from gdjax.data.stream import Stream
-from gdjax.prepare.axis import Axis
-from gdjax.prepare.call import Keywords
-from gdjax.prepare.functions import Dynamic
-from gdjax.prepare.sources import collected, with_sources
+from gdjax.prepare.axis import Axis, Swept
+from gdjax.prepare.build import prepare
+from gdjax.prepare.call import Call, Keywords
+from gdjax.prepare.functions import Dynamic, most_dynamic
+from gdjax.prepare.sources import MAY_HOLD_FRAMES, collected, with_sources
 from gdjax.pytree import Column, PyTree, Record, is_key
 from gdjax.rules.prox.term import Constraint, Term
+from gdjax.run.job import Job
 
 MAX_RUNS, MAX_CELLS = 100_000_000, 10_000
+DATA, ARGS, PARAMETERS = ("data", "val_data"), ("args", "eval_args"), ("start", "model_state")
+NUMERIC = (*DATA, *PARAMETERS, "rule", "stop", "constraints", "seed")  # any number in these can be vectorized
 
 
 class Cell(NamedTuple):
-    call: Keywords  # with a `Column` wherever its runs differ
-    choices: dict[str, np.ndarray]  # the places along each dimension; there is a run for every combination
+    """The runs of one job: one for every combination of `choices`."""
+
+    call: Keywords  # with a `Column` wherever the runs differ
+    choices: dict[str, np.ndarray]  # the places along each dimension
     axes: dict[str, Axis]
-    objective: frozenset[str]  # the axes along which the reported loss is another function
-    arguments: frozenset[tuple[str, str]] = frozenset()  # each axis's name, with each argument that it stands in
+    objective: frozenset[str] = frozenset()  # the axes along which the reported loss is another function
+    arguments: frozenset[tuple[str, str]] = frozenset()  # each axis's name, with each keyword that it stands in
+
+
+class Position(NamedTuple):
+    """Where in a call a value stands."""
+
+    keyword: str
+    vectorizes: Callable[[Any], bool]  # whether runs may differ in such a leaf, and still share a program
+    in_penalty: bool = False
+
+
+def jobs_of(call: Keywords) -> tuple[list[Cell], list[Job]]:
+    def attempt(dynamic: Dynamic) -> tuple[list[Cell], list[Job]]:
+        cells = cells_of(call, dynamic)
+        return cells, [prepare(Call.of(cell.call), cell.choices, dynamic) for cell in cells]
+
+    return most_dynamic(attempt)
 
 
 def cells_of(call: Keywords, dynamic: Dynamic) -> list[Cell]:
     call, cells, runs = with_sources(call), [], 0
-    rows = call["data"], call["val_data"]
-    if not isinstance(call["data"], Source | None) and not first_in(rows, Role.DATA):
-        data, val_data, _ = checked_data(*rows)  # once, so that the cells share one copy
-        call |= {"data": data, "val_data": val_data}
-    for cell in _expanded(Cell(call, {}, {}, frozenset()), dynamic):
+    swept = [keyword for keyword, value in call.items() if first_swept(value, keyword)]
+    if not isinstance(call["data"], Source | None) and not set(DATA) & set(swept):
+        call |= zip(DATA, checked_data(call["data"], call["val_data"]))  # once, so that the cells share one copy
+    for cell in _cells(Cell(call, {}, {}), swept, dynamic):
         cells.append(cell)
-        if (runs := runs + math.prod(map(len, cell.choices.values()))) > MAX_RUNS:
+        runs += math.prod(map(len, cell.choices.values()))
+        if runs > MAX_RUNS:
             sizes = " x ".join(f"{name} ({len(axis):,})" for name, axis in cell.axes.items())
             raise MemoryError(
                 f"The axes {sizes} make at least {runs:,} runs, and the limit is {MAX_RUNS:,}. Use fewer values, "
@@ -56,18 +78,95 @@ def cells_of(call: Keywords, dynamic: Dynamic) -> list[Cell]:
     return cells
 
 
-def _expanded(cell: Cell, dynamic: Dynamic) -> Iterator[Cell]:
-    found = first_in_call(cell.call)
-    if found is None:
+def first_swept(node: Any, keyword: str) -> Swept | None:
+    """The first axis, or value computed from axes, in the value of a keyword."""
+    if node is None or isinstance(node, Swept):
+        return node
+    if isinstance(node, str | int | float):
+        return None
+    children = _children(node, keyword)[0]
+    if not isinstance(node, Record | functools.partial):  # they are leaves, so most can hold nothing
+        children = [child for child in children if isinstance(child, Swept | Record | functools.partial)]
+    return next(filter(None, (first_swept(child, keyword) for child in children)), None)
+
+
+def _children(node: Any, keyword: str) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """What a node holds, and a function that builds it again from other values."""
+    if isinstance(node, Record):  # its constructor checks and converts the new values
+        names = [field.name for field in dataclasses.fields(node)]
+        return [getattr(node, name) for name in names], lambda new: type(node)(**dict(zip(names, new)))
+    if type(node) is functools.partial:
+        return [node.args, node.keywords], lambda new: functools.partial(node.func, *new[0], **new[1])
+    leaves, treedef = jax.tree.flatten(
+        node, lambda n: isinstance(n, Record) or (keyword in DATA and is_listed_array(n))
+    )
+    return ([] if leaves and leaves[0] is node else leaves), treedef.unflatten
+
+
+def _cells(cell: Cell, keywords: list[str], dynamic: Dynamic) -> Iterator[Cell]:
+    if not keywords:
         yield cell
         return
-    axis = found.axis
-    _check_fits(axis, cell)
-    objective = cell.objective | ({axis.name} if _changes_objective(found, cell.call) else set())
-    arguments = cell.arguments | {(axis.name, found.argument)}
-    for places, value in _classes(found, cell.choices.get(axis.dim, np.arange(len(axis))), dynamic):
-        choices, axes = cell.choices | {axis.dim: places}, cell.axes | {axis.name: axis}
-        yield from _expanded(Cell(found.put(value), choices, axes, objective, arguments), dynamic)
+    keyword = keywords[0]
+    for value, part in _expanded(cell.call[keyword], _position_of(keyword, cell.call, dynamic), cell):
+        yield from _cells(part._replace(call=part.call | {keyword: value}), keywords[1:], dynamic)
+
+
+def _position_of(keyword: str, call: Keywords, dynamic: Dynamic) -> Position:
+    if keyword in ARGS:
+        return Position(keyword, functools.partial(dynamic.takes, swept=True))
+    # Each seed takes streamed data in its own order, so seeds cannot share a tile.
+    own_pass = keyword == "seed" and isinstance(call["data"], Stream) and call["batch_size"]
+    shares = keyword in NUMERIC and not (own_pass and call["sampling"] != "ordered")
+    return Position(keyword, _is_number if shares else _never)
+
+
+def _expanded(node: Any, position: Position, cell: Cell) -> Iterator[tuple[Any, Cell]]:
+    """Each form of `node` that has no axis, with the part of `cell` that it applies to."""
+    if isinstance(node, Swept):
+        for value, part in _substituted(node, position, _with_axes(cell, node, position)):
+            yield from _expanded(value, position, part) if first_swept(value, position.keyword) else [(value, part)]
+        return
+    children, rebuild = _children(node, position.keyword)
+
+    def combinations(places: list[int], children: list[Any], cell: Cell) -> Iterator[tuple[Any, Cell]]:
+        if not places:
+            yield rebuild(children), cell
+            return
+        place = places[0]
+        for value, part in _expanded(children[place], _within(node, place, children[place], position), cell):
+            yield from combinations(places[1:], [*children[:place], value, *children[place + 1 :]], part)
+
+    yield from combinations([i for i, c in enumerate(children) if first_swept(c, position.keyword)], children, cell)
+
+
+def _within(node: Any, place: int, child: Any, position: Position) -> Position:
+    """The position of a node's child."""
+    if isinstance(node, Record):
+        static = dataclasses.fields(node)[place].name in node.static_names
+        position = position._replace(in_penalty=position.in_penalty or _is_penalty(node))
+        return position._replace(vectorizes=_never) if static else position
+    if type(node) is functools.partial:
+        return position._replace(vectorizes=_never)
+    return position if any(child is leaf for leaf in _plain_leaves(node)) else _in_model(position)
+
+
+def _in_model(position: Position) -> Position:
+    """The position within a model object, whose Python numbers never train."""
+    in_start = position.keyword in PARAMETERS and position.vectorizes is _is_number
+    return position._replace(vectorizes=_is_array) if in_start else position
+
+
+def _with_axes(cell: Cell, swept: Swept, position: Position) -> Cell:
+    for axis in swept.axes:
+        _check_fits(axis, cell)
+        cell = cell._replace(
+            choices={**cell.choices, axis.dim: cell.choices.get(axis.dim, np.arange(len(axis)))},
+            axes=cell.axes | {axis.name: axis},
+            objective=cell.objective | ({axis.name} if _changes_objective(axis, swept, position, cell.call) else set()),
+            arguments=cell.arguments | {(axis.name, position.keyword)},
+        )
+    return cell
 
 
 def _check_fits(axis: Axis, cell: Cell) -> None:
@@ -83,48 +182,39 @@ def _check_fits(axis: Axis, cell: Cell) -> None:
             )
 
 
-def _changes_objective(found: Occurrence, call: Keywords) -> bool:
-    if found.argument == "args" and isinstance(call["args"], dict) and isinstance(call["eval_args"], dict):
+def _changes_objective(axis: Axis, swept: Swept, position: Position, call: Keywords) -> bool:
+    if position.keyword == "args" and isinstance(call["args"], dict) and isinstance(call["eval_args"], dict):
         reported = {name: value for name, value in call["args"].items() if name not in call["eval_args"]}
-        return any(leaf is found.axis for leaf in jax.tree.leaves(reported))
-    if found.argument == "rule" and not found.in_penalty:
-        entries = found.axis.entries or ()
-        return len({repr([*filter(is_penalty, jax.tree.leaves(e, is_leaf=is_penalty))]) for e in entries}) > 1
-    return found.in_penalty or found.argument in ("loss", "args", "eval_args", "data")
+        return any(leaf is swept for leaf in jax.tree.leaves(reported))
+    if position.keyword == "rule" and not position.in_penalty and (swept is not axis or axis.entries):
+        first = {other.dim: 0 for other in swept.axes}
+        rules = (swept.at(first | {axis.dim: place}) for place in range(len(axis)))
+        return len({repr([*filter(_is_penalty, jax.tree.leaves(rule, _is_penalty))]) for rule in rules}) > 1
+    return position.in_penalty or position.keyword in ("loss", "data", *ARGS)
 
 
-def _classes(found: Occurrence, places: np.ndarray, dynamic: Dynamic) -> Iterator[tuple[np.ndarray, Any]]:
-    """Splits `places` into those that can share a program, each with the value that stands for them all."""
-    axis, role = found.axis, found.role
-    if axis.entries is None and all(_vectorizes(leaf, role, dynamic) for leaf in _stacked_examples(axis)):
-        index = np.arange(len(axis))
-
-        def column(leaf: Any) -> Any:
-            return Column(leaf, axis.dim, index, _example(leaf, axis)) if hasattr(leaf, "shape") else leaf
-
-        yield places, jax.tree.map(column, axis.stack)
-        return
-    classes: dict[Hashable, list[tuple[int, Any]]] = {}
-    for place in places.tolist():
-        entry = collected(axis.entry(place)) if role in (Role.START, Role.DATA, Role.ARGS) else axis.entry(place)
-        if first_in(entry, role):
-            classes[place] = [(place, entry)]
-            continue
-        if isinstance(entry, Source):
-            raise TypeError(f"Axis {axis.name!r} holds streamed data. Make one sweep for each source.")
-        if role is Role.DATA:
-            name = f"{found.argument} (in axis {axis.name!r})"
-            if any(index_of(leaf) is not None for leaf in jax.tree.leaves(entry, is_listed_array)):
-                check_indexes(found.put(entry)[found.argument], name)
-            entry = as_arrays(entry, name)
-        classes.setdefault(_program_key(entry, role, dynamic), []).append((place, entry))
-    for members in classes.values():
-        chosen, entries = np.array([place for place, _ in members]), [entry for _, entry in members]
-        yield chosen, entries[0] if len(entries) == 1 else _stacked(entries, chosen, axis, role, dynamic)
-
-
-def _stacked_examples(axis: Axis) -> list[Any]:
-    return [_example(leaf, axis) for leaf in jax.tree.leaves(axis.stack) if hasattr(leaf, "shape")]
+def _substituted(swept: Swept, position: Position, cell: Cell) -> Iterator[tuple[Any, Cell]]:
+    """Splits a cell into parts that can share a program, each with the value that stands for all its runs."""
+    if isinstance(swept, Axis) and swept.entries is None:
+        index = np.arange(len(swept))
+        columns = jax.tree.map(
+            lambda a: Column(a, swept.dim, index, _example(a, swept)) if _is_array(a) else a, swept.stack
+        )
+        if all(position.vectorizes(leaf.example) for leaf in jax.tree.leaves(columns) if isinstance(leaf, Column)):
+            yield columns, cell
+            return
+    # A `Column` runs along one dimension. Whole numbers tend to be sizes, which split the cell in any case.
+    axis = max(swept.axes, key=lambda axis: (axis.labels.dtype.kind == "f", len(cell.choices[axis.dim])))
+    others = list(dict.fromkeys(other.dim for other in swept.axes if other.dim != axis.dim))
+    for places in itertools.product(*(cell.choices[dim].tolist() for dim in others)):
+        fixed = dict(zip(others, places))
+        classes: dict[Hashable, dict[int, Any]] = {}
+        for place in cell.choices[axis.dim].tolist():
+            key, value = _classified(swept.at(fixed | {axis.dim: place}), axis, position, cell.call)
+            classes.setdefault(key or place, {})[place] = value
+        for values in classes.values():
+            choices = {dim: np.array([place]) for dim, place in fixed.items()} | {axis.dim: np.array(list(values))}
+            yield _stacked(values, axis, position), cell._replace(choices=cell.choices | choices)
 
 
 def _example(stack: Any, axis: Axis) -> Any:
@@ -133,124 +223,69 @@ def _example(stack: Any, axis: Axis) -> Any:
     return stack[0].item() if plain else stack[0]
 
 
-def _vectorizes(leaf: Any, role: Role, dynamic: Dynamic) -> bool:
-    if role is Role.ARGS:
-        return dynamic.takes(leaf, swept=True)
-    if role is Role.STATIC or isinstance(leaf, bool | str):
-        return False
-    return hasattr(leaf, "shape") or (isinstance(leaf, int | float | complex) and role is not Role.MODEL)
+def _classified(value: Any, axis: Axis, position: Position, call: Keywords) -> tuple[Hashable, Any]:
+    """A key that values which can share a program have in common, or None; and the value, read if it is data."""
+    keyword = position.keyword
+    value = collected(value) if keyword in MAY_HOLD_FRAMES else value
+    if first_swept(value, keyword):
+        return None, value
+    if isinstance(value, Source):
+        raise TypeError(f"Axis {axis.name!r} holds streamed data. Make one sweep for each source.")
+    if keyword in DATA and position.vectorizes is not _never:
+        name = f"{keyword} (in axis {axis.name!r})"
+        if any(index_of(leaf) is not None for leaf in jax.tree.leaves(value, is_listed_array)):
+            check_indexes(jax.tree.map(lambda leaf: value if leaf is axis else leaf, call[keyword]), name)
+        value = as_arrays(value, name)
 
-
-def _flattened(entry: PyTree, role: Role, dynamic: Dynamic) -> tuple[list[Any], list[bool], Any]:
-    leaves, treedef = jax.tree.flatten(entry)
-    if role is Role.START and not jax.tree_util.all_leaves(plain_leaves(entry)):
-        role = Role.MODEL
-    return leaves, [_vectorizes(leaf, role, dynamic) for leaf in leaves], treedef
-
-
-def _program_key(entry: PyTree, role: Role, dynamic: Dynamic) -> Hashable:
-    def describe(leaf: Any, vectorizes: bool) -> Any:
+    def describe(leaf: Any, vectorizes: bool) -> Hashable:
         if not vectorizes:
             return (type(leaf), leaf) if isinstance(leaf, int | float | str | np.generic) else id(leaf)
-        if hasattr(leaf, "shape"):
-            return leaf.shape, str(getattr(leaf, "dtype", ""))
-        return type(leaf) if role is Role.ARGS else ()
+        if _is_array(leaf):
+            return leaf.shape, getattr(leaf, "dtype", None)
+        return type(leaf) if keyword in ARGS else ()
 
-    leaves, flags, treedef = _flattened(entry, role, dynamic)
-    return treedef, tuple(map(describe, leaves, flags))
+    leaves, treedef = jax.tree.flatten(value)
+    return (treedef, tuple(map(describe, leaves, _vectorized_leaves(value, position)))), value
 
 
-def _stacked(entries: list[PyTree], places: np.ndarray, axis: Axis, role: Role, dynamic: Dynamic) -> PyTree:
-    _, flags, treedef = _flattened(entries[0], role, dynamic)
-    index = np.zeros(len(axis), int)
-    index[places] = np.arange(len(places))
+def _vectorized_leaves(value: PyTree, position: Position) -> list[bool]:
+    plain = position.keyword not in PARAMETERS or jax.tree_util.all_leaves(_plain_leaves(value))
+    return list(map((position if plain else _in_model(position)).vectorizes, jax.tree.leaves(value)))
+
+
+def _stacked(values: dict[int, PyTree], axis: Axis, position: Position) -> PyTree:
+    """The values at some places along an axis, as one tree with a `Column` wherever they differ."""
+    first, index = next(iter(values.values())), np.zeros(len(axis), int)
+    if len(values) == 1:
+        return first
+    index[list(values)] = np.arange(len(values))
 
     def column(vectorizes: bool, leaves: tuple[Any, ...]) -> Any:
         if not vectorizes or all(leaf is leaves[0] for leaf in leaves):
             return leaves[0]
-        values = (
-            jax.numpy.stack(leaves) if is_key(leaves[0]) else np.stack([to_numpy(leaf, axis.name) for leaf in leaves])
-        )
-        return Column(values, axis.dim, index, leaves[0] if hasattr(leaves[0], "shape") else values[0].item())
+        stack = jax.numpy.stack(leaves) if is_key(leaves[0]) else np.stack([to_numpy(a, axis.name) for a in leaves])
+        return Column(stack, axis.dim, index, leaves[0] if _is_array(leaves[0]) else stack[0].item())
 
-    return treedef.unflatten(map(column, flags, zip(*map(jax.tree.leaves, entries))))
-
-
-class Role(enum.Enum):
-    """Decides which of an axis's values can be vectorized."""
-
-    NUMBER = enum.auto()  # in a rule, a criterion or the seed
-    START = enum.auto()
-    MODEL = enum.auto()  # within a model object, whose Python scalars never train
-    DATA = enum.auto()
-    ARGS = enum.auto()
-    STATIC = enum.auto()
+    by_leaf = zip(*map(jax.tree.leaves, values.values()))
+    return jax.tree.structure(first).unflatten(map(column, _vectorized_leaves(first, position), by_leaf))
 
 
-ROLES = {"start": Role.START, "data": Role.DATA, "val_data": Role.DATA, "args": Role.ARGS, "eval_args": Role.ARGS}
-ROLES |= dict.fromkeys(("rule", "stop", "seed"), Role.NUMBER)
-
-
-class Occurrence(NamedTuple):
-    axis: Axis
-    role: Role
-    put: Callable[[Any], Any]  # returns the whole tree, with its argument in the axis's place
-    in_penalty: bool = False
-    argument: str = ""
-
-
-def first_in_call(call: Keywords) -> Occurrence | None:
-    for name, value in call.items():
-        # Each seed takes streamed data in its own order, so seeds cannot share a tile.
-        own_pass = (
-            name == "seed" and isinstance(call["data"], Stream) and call["batch_size"] and call["sampling"] != "ordered"
-        )
-        if found := first_in(value, Role.STATIC if own_pass else ROLES.get(name, Role.STATIC)):
-            return _within(found, lambda new, name=name: call | {name: new})._replace(argument=name)
-    return None
-
-
-def first_in(tree: PyTree, role: Role) -> Occurrence | None:
-    if tree is None or isinstance(tree, str | int | float):
-        return None
-    if isinstance(tree, Axis):
-        return Occurrence(tree, role, lambda value: value)
-    if isinstance(tree, Record):
-        return _first_in_record(tree, role)
-    if type(tree) is functools.partial:
-        found = first_in((tree.args, tree.keywords), Role.STATIC)
-        return found and _within(found, lambda new: functools.partial(tree.func, *new[0], **new[1]))
-
-    def is_leaf(node: Any) -> bool:
-        return isinstance(node, Record) or (role is Role.DATA and is_listed_array(node))
-
-    leaves, treedef = jax.tree.flatten(tree, is_leaf=is_leaf)
-    for index, leaf in enumerate(leaves):
-        if isinstance(leaf, Axis | Record | functools.partial) and leaf is not tree:
-            inner = Role.MODEL if role is Role.START and not any(leaf is p for p in plain_leaves(tree)) else role
-            if found := first_in(leaf, inner):
-                return _within(found, lambda new, i=index: treedef.unflatten([*leaves[:i], new, *leaves[i + 1 :]]))
-    return None
-
-
-def plain_leaves(tree: PyTree) -> list[Any]:
+def _plain_leaves(tree: PyTree) -> list[Any]:
     """The leaves, with each model object as one."""
     return jax.tree.leaves(tree, is_leaf=lambda node: not isinstance(node, tuple | list | dict | None))
 
 
-def is_penalty(node: Any) -> bool:
+def _is_penalty(node: Any) -> bool:
     return isinstance(node, Term) and not isinstance(node, Constraint)
 
 
-def _first_in_record(record: Record, role: Role) -> Occurrence | None:
-    fields = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-    for name, value in fields.items():
-        if found := first_in(value, Role.STATIC if name in record.static_names else role):
-            # The constructor checks and converts the new value.
-            found = _within(found, lambda new, name=name: type(record)(**fields | {name: new}))
-            return found._replace(in_penalty=found.in_penalty or is_penalty(record))
-    return None
+def _never(leaf: Any) -> bool:
+    return False
 
 
-def _within(found: Occurrence, wrap: Callable[..., Any]) -> Occurrence:
-    return found._replace(put=lambda value: wrap(found.put(value)))
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "shape") and not isinstance(leaf, str)
+
+
+def _is_number(leaf: Any) -> bool:
+    return _is_array(leaf) or (isinstance(leaf, int | float | complex) and not isinstance(leaf, bool))

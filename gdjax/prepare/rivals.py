@@ -7,7 +7,7 @@ activation, leaves `val_loss` comparable. One that changes the measure, such as 
 from __future__ import annotations
 
 import types
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +16,6 @@ import numpy as np
 from gdjax.core.jaxpr import flags_of, varying, walk
 from gdjax.core.tracing import fingerprint
 from gdjax.core.unstable import Literal, bound, opened
-from gdjax.prepare.coordinates import Coordinates
-from gdjax.prepare.expand import Cell
 from gdjax.pytree import Column, is_key
 from gdjax.run.job import Job
 
@@ -32,18 +30,10 @@ class Measure(NamedTuple):
     leaves: list[Any]  # the data and numbers that it reads
 
 
-def rival_axes(cells: Sequence[Cell], jobs: Sequence[Job], coords: Coordinates) -> frozenset[str]:
-    # Held-out sets that are only numbered are draws of one kind, such as folds.
-    candidates = {
-        name
-        for cell in cells
-        for name, argument in cell.arguments
-        if argument in ("loss", "args", "eval_args") or (argument == "val_data" and name not in coords.numbered)
-    }
-    if not candidates or jobs[0].problem.val_data is None:
-        return frozenset()
+def rival_dims(dims: Iterable[str], jobs: Sequence[Job]) -> set[str]:
+    """Those of `dims` along which `val_loss` is another measure."""
     measures = [_measure(job) for job in jobs]
-    return frozenset(name for name in candidates if _differs_along(coords.dims[name], jobs, measures))
+    return {dim for dim in dims if _differs_along(dim, jobs, measures)}
 
 
 def _differs_along(dim: str, jobs: Sequence[Job], measures: Sequence[Measure]) -> bool:

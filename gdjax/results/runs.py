@@ -16,14 +16,12 @@ from gdjax.results.minima.listing import Minima
 from gdjax.results.replay import replay
 from gdjax.results.saving import load_table, save_table
 from gdjax.results.summary import summary_html, summary_lines
-from gdjax.results.table import Part, Table, one_result
+from gdjax.results.table import Table, one_result
 from gdjax.run.result import Result
 from gdjax.storage.archive import FilePath
 
 if TYPE_CHECKING:
     import pandas
-
-__all__ = ["Part", "Runs", "load"]
 
 
 class Runs(Table):
@@ -71,14 +69,11 @@ class Runs(Table):
                 raise ValueError("That result was not taken from this table. Call rerun on the table that gave it.")
             index = index.index
         original, (part, row) = self[index], self._locate(index)
-        group = self._parts[part]
         with jax.enable_x64(self._recipe.x64):
-            job = self._recipe.jobs(again)[part].only(group.in_job(row))
-            layout = group.layout._replace(limits=group.layout.limits[row : row + 1])
-            columns = replay(job, layout, 0, record_every, record_params)
+            columns = replay(self._recipe.jobs(again)[part], self._parts[part], row, record_every, record_params)
         result = one_result(columns, 0, original.coords, original.index)
         if np.asarray(result.loss).tobytes() != np.asarray(original.loss).tobytes() or result.steps != original.steps:
-            changes = "".join(f"; {change}" for change in self._recipe.changes(layout.plan.backend))
+            changes = "".join(f"; {change}" for change in self._recipe.changes())
             raise RuntimeError(
                 f"Run {index} ended at loss {result.loss} after {result.steps:,} steps, and not at {original.loss} "
                 f"after {original.steps:,} as before. The loss, the data, a library's version or the hardware "

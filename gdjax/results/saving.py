@@ -10,9 +10,8 @@ import numpy as np
 from gdjax.prepare.axis import Axis
 from gdjax.prepare.call import keywords_of
 from gdjax.prepare.coordinates import Coordinates
-from gdjax.prepare.recipe import LoadedRecipe
-from gdjax.results.replay import Layout
-from gdjax.results.table import Part, Table, rows_at
+from gdjax.results.replay import Part, Recipe
+from gdjax.results.table import Table, rows_at
 from gdjax.rules.selection import is_function
 from gdjax.storage.archive import FilePath
 from gdjax.storage.codec import Unsaved
@@ -44,20 +43,19 @@ def save_table(table: Table, path: FilePath) -> None:
 def load_table(path: FilePath, like: Any) -> tuple[Any, ...]:
     """The arguments of a table's constructor."""
     stored = read_table(path, [] if like is None else _templates_of(like), Axis)
-    parts = [Part(part.result, Layout(part.plan, part.spacing, part.limits), part.rows) for part in stored.parts]
+    parts = list(map(Part._make, stored.parts))
     call = keywords_of(stored.call)
-    facts = {name: getattr(stored, name) for name in ("digests", "sizes", "provenance", "missing")}
-    recipe = LoadedRecipe(call, [], stored.provenance["x64"], facts)
+    recipe = Recipe(call, [], stored.sizes, stored.provenance, stored.digests, stored.missing)
     coords = Coordinates(**stored.coords, runs=len(stored.index))
     return coords, stored.seconds, stored.signs, parts, stored.index, recipe
 
 
 def _stored(part: Part, rows: np.ndarray) -> StoredPart:
     """A part as stored: only the chosen rows, so that a small selection makes a small file."""
-    layout, whole = part.layout, len(rows) == len(part.result.loss)
+    whole = len(rows) == len(part.result.loss)
     in_job = None if whole and part.rows is None else part.in_job(rows)
     result = part.result if whole else rows_at(part.result, rows)
-    return StoredPart(result, layout.plan, layout.spacing, layout.limits[rows], in_job)
+    return StoredPart(result, part.plan, part.spacing, part.limits[rows], in_job)
 
 
 def _templates_of(like: Any) -> list[Template]:

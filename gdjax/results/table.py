@@ -11,25 +11,25 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from gdjax.compile.mapping import at_rows
 from gdjax.prepare.coordinates import Coordinates
-from gdjax.prepare.recipe import Recipe
 from gdjax.pytree import PyTree
-from gdjax.results.replay import Layout
+from gdjax.results.replay import Part, Recipe
 from gdjax.results.wording import counted
+from gdjax.run.job import Job
+from gdjax.run.problem import Problem
 from gdjax.run.result import Remarks, Result
 from gdjax.run.status import Status
 from gdjax.search.ranking import Standings, comparable_metric, costs_of, standings
 
 
-class Part(NamedTuple):
-    """Runs that shared a compiled program."""
+class JobRuns(NamedTuple):
+    """The runs of a table that belong to one job."""
 
-    result: Result  # whose arrays have one entry a run
-    layout: Layout
-    rows: np.ndarray | None = None  # of the job, for each run; None if they are all here, in order
-
-    def in_job(self, rows: Any) -> Any:
-        return rows if self.rows is None else self.rows[rows]
+    job: Job
+    rows: np.ndarray  # of the job
+    places: np.ndarray  # in the table
+    result: Result  # whose arrays have one entry for each of them
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -124,13 +124,13 @@ class Table:
     @property
     def plan(self) -> str:
         """How the runs were laid out, a line for each compiled group."""
-        groups = ((len(runs), self._parts[part].layout.plan) for part, runs, _ in self._pieces())
+        groups = ((len(runs), self._parts[part].plan) for part, runs, _ in self._pieces())
         return "\n".join(f"{counted(runs, 'run')} on {plan}" for runs, plan in groups)
 
     @property
     def provenance(self) -> dict[str, Any]:
         """The versions, the device and the precision that made these runs."""
-        return self._recipe.provenance(self._parts[0].layout.plan.backend)
+        return self._recipe.provenance
 
     def metric(self, name: str) -> np.ndarray:
         """The column of "loss", "val_loss", "grad_norm", "steps", "status" or a metric."""
@@ -167,6 +167,25 @@ class Table:
         averaged = self.coords.named(over)
         groups = self.coords.groups(name for name in self.coords if name not in averaged)
         return standings(self._costs(metric, averaged), self.status == Status.PRUNED, groups)
+
+    def by_job(self, **again: Any) -> list[JobRuns]:
+        """The runs with the jobs that made them, for analyses. A loaded table needs its functions and data `again`."""
+        with jax.enable_x64(self._recipe.x64):
+            jobs = self._recipe.jobs(again)
+        return [
+            JobRuns(jobs[part], self._parts[part].in_job(rows), places, rows_at(self._parts[part].result, rows))
+            for part, places, rows in self._pieces()
+        ]
+
+    def problem(self, index: int, **again: Any) -> Problem:
+        """One run's traced loss, data and rule, for analyses. `again` is as in `by_job`."""
+        (runs,) = self[[index]].by_job(**again)
+        return at_rows(runs.job, runs.job.problem, runs.rows[0])
+
+    @property
+    def loaded(self) -> bool:
+        """Whether the table came from a file, and so lacks its functions and data."""
+        return not self._recipe.traced
 
     def _costs(self, metric: str | None, over: Sequence[str]) -> np.ndarray:
         if not len(self):

@@ -171,3 +171,34 @@ def test_the_same_call_gives_the_same_bits():
         return runs.params, runs.steps, runs.status, runs.history
 
     assert_same_bits(call(), call())
+
+
+def test_arithmetic_on_axes_is_done_for_each_run():
+    lr, size, scale = Axis("lr", [0.5, 1.0, 0.25]), Axis("size", [2, 4]), Axis("scale", np.array([1.0, 0.5]))
+    start = gd.derive(lambda size: np.full(4, size, np.float32), size)
+    rule = gd.GradientDescent(np.float64(2) * lr * scale / np.sqrt(size**2))
+    runs = gd.sweep(lambda x, c: quadratic(x - c), start, rule, args={"c": -(1 - scale)}, steps=8 // size, stop=())
+    assert list(runs.coords) == ["size", "lr", "scale"] and len(runs) == 12
+    size, lr, scale = runs.coords.values()
+    expected = (scale - 1) + (size - scale + 1) * (1 - 2 * lr * scale / size) ** (8 // size)
+    np.testing.assert_allclose(runs.params[:, 0], expected, atol=1e-6)
+    assert runs.rerun(7).loss == runs.loss[7]
+
+
+def test_derive_builds_rules_and_says_where_it_failed():
+    lr, weight = Axis("lr", [0.5, 1.0]), Axis("weight", [0.25, 0.5])
+    rule = gd.derive(lambda lr, weight: gd.Penalized(gd.GradientDescent(lr), gd.L1(weight)), lr, weight)
+    runs = gd.sweep(quadratic, 4.0, rule, steps=1)
+    assert runs.params.tolist() == [1.875, 1.75, 0, 0] and runs.sel(weight=0.5).best_setting() == {
+        "lr": 1,
+        "weight": 0.5,
+    }
+    with pytest.raises(ValueError, match="each value of 'weight'"):
+        runs.best_setting()
+    with pytest.raises(ZeroDivisionError, match=r"at lr=0\.5, weight=0\.5"):
+        gd.sweep(quadratic, 4.0, gd.Adam(1 / (lr - weight)))
+    with pytest.raises(ValueError, match=r"Adam's lr must be finite and at least 0, but is -0\.5"):
+        gd.sweep(quadratic, 4.0, gd.Adam(lr - 1))
+    with pytest.raises(TypeError, match="Call sweep instead"):
+        gd.minimize(quadratic, 4.0, gd.Adam(lr / 2))
+    assert gd.derive(max, 1, 2) == 2

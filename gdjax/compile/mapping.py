@@ -1,0 +1,48 @@
+"""Applies a function to many runs of a job at once, outside the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from gdjax.compile.options import jit
+from gdjax.pytree import Column, PyTree
+from gdjax.run.job import Job
+
+
+def at_rows(job: Job, tree: PyTree, rows: Any) -> PyTree:
+    """A part of `job`, with each `Column` replaced by its value for one row, or its values for an array of rows."""
+
+    def value(leaf: Any) -> Any:
+        return leaf.values[leaf.index[job.places[leaf.dim][rows]]] if isinstance(leaf, Column) else leaf
+
+    return jax.tree.map(value, tree)
+
+
+def map_runs(
+    function: Callable[..., PyTree], job: Job, tree: PyTree, rows: np.ndarray, *arrays: PyTree, batch: int | None = None
+) -> PyTree:
+    """`function(tree, *arrays)` for each of these rows of `job`, as NumPy arrays with one entry a row.
+
+    `tree` is a part of the job, such as its problem, and `arrays` have one entry a row. At most `batch` rows are
+    computed at once.
+    """
+    leaves, treedef = jax.tree.flatten(tree)
+    columns = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Column)}
+    shared = jax.device_put({place: leaf for place, leaf in enumerate(leaves) if place not in columns})
+
+    def one(shared: dict[int, Any], own: dict[int, Any], arrays: PyTree) -> PyTree:
+        given = shared | own
+        return function(treedef.unflatten(given[place] for place in range(len(leaves))), *arrays)
+
+    size = min(batch or len(rows), len(rows))
+    mapped = jit(jax.vmap(one, (None, 0, 0), axis_size=size))  # made for this call, so that no cache keeps the loss
+
+    def from_row(first: int) -> PyTree:
+        at = np.minimum(np.arange(first, first + size), len(rows) - 1)
+        return jax.device_get(mapped(shared, at_rows(job, columns, rows[at]), jax.tree.map(lambda a: a[at], arrays)))
+
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *map(from_row, range(0, len(rows), size)))

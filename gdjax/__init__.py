@@ -17,6 +17,7 @@ from gdjax.results.runs import Runs, load
 from gdjax.rules import *  # noqa: F403
 from gdjax.run.metrics import Maximize, Minimize
 from gdjax.run.objective import SumOfSquares
+from gdjax.run.plateau import ReduceOnPlateau
 from gdjax.run.result import Result
 from gdjax.run.status import Status
 from gdjax.run.stopping import Criterion, GradNorm, LossBelow, Plateau, Reading, Stationary, StepSize, TimeLimit
@@ -43,6 +44,7 @@ __all__ = [
     "Minimum",
     "Plateau",
     "Reading",
+    "ReduceOnPlateau",
     "Result",
     "Runs",
     "SourceError",

@@ -16,7 +16,7 @@ from gdjax.core.jaxpr import spread
 from gdjax.data.batches import Batches
 from gdjax.prepare.axis import Axis, Swept
 from gdjax.prepare.call import Execution, Keywords, local_devices
-from gdjax.rules.schedule_end import earliest_end, rate_schedules
+from gdjax.rules.schedule import rate_schedules
 from gdjax.run.job import Job
 from gdjax.run.result import Result
 from gdjax.run.status import Status
@@ -42,7 +42,7 @@ def check_call(calls: Sequence[Keywords], jobs: Sequence[Job]) -> None:
             raise ValueError("sampling='replacement' cannot act on data that yields its own batches. Leave it out.")
         if all(call["batch_size"] is None for call in calls):
             warnings.warn("sampling has no effect without batch_size: every step uses all the rows.", stacklevel=3)
-    checks = any(job.problem.stop or job.problem.config.keep for job in jobs)
+    checks = any(job.problem.stop or job.problem.config.needs for job in jobs)
     if not checks and any(call["check_every"] is not None for call in calls):
         warnings.warn(
             "check_every has no effect: there is no stop criterion but time, and keep is 'last'. Pass stop= or keep=, "
@@ -96,10 +96,12 @@ def warn_of_ended_schedules(jobs: Sequence[Job], results: Sequence[Result] = ())
         if result is not None:
             unfinished = np.isin(result.status, (Status.STALLED, Status.MAX_STEPS, Status.TIMED_OUT))
             reached = first + np.max(result.steps, where=unfinished, initial=-first - 1)
-        by = min(reached, last - math.ceil(IDLE_AT_ZERO * job.budget))
-        for schedule in rate_schedules(job.problem.rule) if by >= 0 else ():
+        for schedule in rate_schedules(job.problem.rule) if reached >= 0 else ():
             rows = np.random.default_rng(0).choice(job.runs, CHECKED_RUNS) if job.runs > CHECKED_RUNS else slice(None)
-            end = earliest_end(at_rows(job, schedule, rows), last, max(by, first))
+            try:
+                end = at_rows(job, schedule, rows).ending(last)
+            except jax.errors.TracerArrayConversionError:  # its numbers are not known yet
+                continue
             if end is None or end.step > reached:
                 continue
             idle = last + 1 - max(end.step, first)
@@ -107,7 +109,8 @@ def warn_of_ended_schedules(jobs: Sequence[Job], results: Sequence[Result] = ())
                 made = f", after the {first:,} that state has made" if first else ""
                 warnings.warn(
                     f"A learning rate's schedule ends at step {end.step:,} and stays at {end.rate:.3g}, but the budget "
-                    f"is {job.budget:,} steps{made}. A schedule counts steps, not epochs: make it span {last + 1:,}.",
+                    f"is {job.budget:,} steps{made}. A schedule counts steps, not epochs: make it span {last + 1:,}. "
+                    "A WarmupCosine without steps does.",
                     stacklevel=3,
                 )
                 return

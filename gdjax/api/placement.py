@@ -19,6 +19,7 @@ from gdjax.pytree import PyTree
 from gdjax.rules.placement import replicated
 from gdjax.run.job import Job
 from gdjax.run.metrics import Minimize
+from gdjax.run.objective import SumOfSquares
 from gdjax.run.result import Result
 
 
@@ -61,6 +62,9 @@ def prepared_under(ambient: Mesh | None, call: Keywords, prepare: Callable[[Keyw
 def _within_mesh(mesh: Mesh, function: Any) -> Any:
     if isinstance(function, Minimize):
         return type(function)(_within_mesh(mesh, function.function))
+
+    if isinstance(function, SumOfSquares):
+        return SumOfSquares(_within_mesh(mesh, function.residuals))
 
     @functools.wraps(function)
     def wrapped(*args: Any, **keywords: Any) -> Any:

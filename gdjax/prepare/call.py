@@ -20,11 +20,13 @@ from gdjax.pytree import Column, PyTree, as_count, as_number, is_key, one_run
 from gdjax.rules import LBFGS
 from gdjax.rules.base import Rule, State
 from gdjax.rules.optax_bridge import as_rule
+from gdjax.rules.schedule import with_budget
 from gdjax.rules.selection import is_function
 from gdjax.rules.wrapper import innermost_name
 from gdjax.run.history import LAST_STEP
 from gdjax.run.metrics import MEASURED, RESERVED, Minimize, ranking_metric
 from gdjax.run.objective import SumOfSquares
+from gdjax.run.plateau import Reducing, with_reductions
 from gdjax.run.problem import RngStreams
 from gdjax.run.stopping import Criterion, Stationary, TimeLimit
 from gdjax.storage.checkpoint import Checkpoint
@@ -225,7 +227,8 @@ class Call(NamedTuple):
     def of(cls, given: Keywords) -> Call:
         loss, rows = LossOptions.of(given), DataOptions.of(given)
         rule, stopping = _rule_of(given["rule"], loss, rows), Stopping.of(given, rows.sampler)
-        return cls(loss, StartOptions.of(given, rows), rule, rows, stopping, Reporting.of(given))
+        call = cls(loss, StartOptions.of(given, rows), rule, rows, stopping, Reporting.of(given))
+        return call._replace(rule=with_budget(rule, call.start.offset + call.budget))
 
     @property
     def budget(self) -> int:
@@ -245,15 +248,16 @@ class Call(NamedTuple):
 
     @property
     def needs(self) -> frozenset[str]:
-        """What the criteria and `keep` read at a check."""
+        """What the criteria, `keep` and a `ReduceOnPlateau` read at a check."""
         names = [name for criterion in self.stopping.criteria for name in criterion.needs] + [self.reporting.keep]
+        names += self.rule.needs if isinstance(self.rule, Reducing) else ()
         signs = self.reporting.signs
         return frozenset(n if n in MEASURED and n != "val_loss" else ranking_metric(n, signs) for n in names if n)
 
     @property
     def check_every(self) -> int:
         """Steps between checks. They are spread out when each costs a pass that the step does not make."""
-        if not (self.stopping.criteria or self.reporting.keep):
+        if not (self.stopping.criteria or self.needs):
             return 1
         if self.stopping.check_every:
             return self.stopping.check_every
@@ -333,7 +337,7 @@ def _rule_of(given: Any, loss: LossOptions, rows: DataOptions) -> Rule:
             f"{innermost_name(rule)} compares losses along a line, and with {noise} each step sees another loss. "
             "Use the full batch without noise, or a rule such as Adam, Momentum or Prodigy."
         )
-    return rule
+    return with_reductions(rule)
 
 
 def _rng_streams(words: Any, seed: Any) -> RngStreams:

@@ -22,6 +22,7 @@ from gdjax.run.measure import gradient_sizes, measure, with_penalty
 from gdjax.run.metrics import MEASURED, ranking_metric
 from gdjax.run.optimality.trigger import Trigger, after_noisy_check, after_step, fires, first_trigger
 from gdjax.run.packing import packed_like
+from gdjax.run.plateau import Reducing
 from gdjax.run.problem import Origin, Problem, Purpose
 from gdjax.run.status import HALTED, PAUSED, RUNNING, Status, failure_status
 from gdjax.run.stopping import DEFAULT_METRIC, Reading
@@ -173,7 +174,7 @@ def dry_step(problem: Problem, run: RunState) -> PyTree:
 def review(problem: Problem, run: RunState, due: Array) -> RunState:
     """One check, if `due`: keeps the best point and applies the criteria."""
     config, running = problem.config, run.status == RUNNING
-    if not problem.stop and not config.keep:
+    if not problem.stop and not config.needs:
         return run
     due, stuck = due & running, is_stuck(problem, run)
     x = solution(problem, run)
@@ -185,6 +186,8 @@ def review(problem: Problem, run: RunState, due: Array) -> RunState:
     if run.best is not None and config.keep:
         better = due & (costs[config.keep] <= run.best.cost)
         run = run.replace(best=tree_where(better, Best(x, costs[config.keep], run.steps), run.best))
+    if isinstance(problem.rule, Reducing):  # step 0 repeats the last check of a run that is continued
+        run = run.replace(memory=tree_where(due & (run.steps > 0), problem.rule.checked(run.memory, costs), run.memory))
     if not problem.stop or config.persists:
         return run
     reading = Reading(run.steps, x, values, costs, stuck, config.partition.eps, config.may_pause)

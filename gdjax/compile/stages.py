@@ -71,6 +71,8 @@ def can_share_passes(problem: Problem) -> bool:
     config = problem.config
     if problem.data is None or problem.streamed or config.pass_chunk is None or config.has_aux:
         return False
+    if not problem.steps_on_totals:
+        return False
     losses = filter(None, (problem.loss, problem.reported_loss))
     splits = [loss.split_of(Inputs([], None), problem.data, config.pass_chunk, gradient=True) for loss in losses]
     if any(each and each.split.pullbacks > 1 for each in splits):  # it takes more than one pass

@@ -10,7 +10,7 @@ import numpy as np
 from gdjax.engine.group import RunGroup
 from gdjax.pytree import Column
 from gdjax.rules import Grouped, Rule, Wrapper
-from gdjax.rules.schedule_end import earliest_end, rate_schedules
+from gdjax.rules.schedule import rate_schedules
 
 
 def is_futile(group: RunGroup) -> bool:
@@ -34,5 +34,5 @@ def _has_ended(rule: Rule, step: int, last: int) -> bool:
         return _has_ended(rule.rule, step, last)
     if isinstance(rule, Grouped):
         return all(_has_ended(part, step, last) for part in rule.rules.values())
-    ends = [earliest_end(schedule, last) for schedule in rate_schedules(rule)]
+    ends = [schedule.ending(last) for schedule in rate_schedules(rule)]
     return bool(ends) and all(end is not None and end.rate == 0 and end.step <= step for end in ends)

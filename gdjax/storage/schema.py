@@ -14,7 +14,7 @@ from gdjax.pytree import PyTree, Record
 from gdjax.rules import accelerated, adaptive, optax_bridge, prodigy, schedule, stabilizers
 from gdjax.rules.line_search import backtracking, inverse_hessian
 from gdjax.rules.prox import stack
-from gdjax.run import history, outcome, result, step, stopping
+from gdjax.run import history, outcome, plateau, result, step, stopping
 from gdjax.storage.archive import Mismatch
 
 # For each tag: its class, and the fields that it was first stored with, in the order that they had then.
@@ -62,6 +62,9 @@ RECORDS: dict[str, tuple[type, str]] = {
     "FunctionSchedule": (schedule.FunctionSchedule, "function"),
     "InverseSqrt": (rules.InverseSqrt, "lr timescale"),
     "InverseTime": (rules.InverseTime, "lr timescale"),
+    "ReduceOnPlateau": (plateau.ReduceOnPlateau, "lr factor patience min_delta cooldown min_lr metric"),
+    "Reduced": (plateau.Reduced, "lr factor patience min_delta cooldown min_lr metric scale"),
+    "Reducing": (plateau.Reducing, "rule"),
     "Silver": (rules.Silver, "lr"),
     "Warmup": (rules.Warmup, "lr steps"),
     "WarmupCosine": (rules.WarmupCosine, "lr steps warmup end"),
@@ -78,9 +81,11 @@ RECORDS: dict[str, tuple[type, str]] = {
     "Estimate": (prodigy.Estimate, "origin mean square drift progress distance"),
     "Moments": (adaptive.Moments, "mean square"),
     "PeakMoments": (adaptive.PeakMoments, "mean square peak"),
+    "Reductions": (plateau.Reductions, "inner plateaus"),
     "Search": (backtracking.Search, "point value grad trial length streak mark doubt model"),
     "Sequences": (accelerated.Sequences, "landed ahead theta"),
     "State": (rules.State, "count memory residual"),
+    "Waiting": (plateau.Waiting, "scale best waited cooldown"),
     # Runs
     "Best": (step.Best, "x cost step"),
     "Outcome": (outcome.Outcome, "x status values kept_step"),

@@ -44,6 +44,8 @@ class Evaluation(NamedTuple):
     grad: PyTree  # points uphill
     extras: PyTree = None  # arrays that a rule's `evaluate` leaves for its `step` and `accepts`
     buffers: list[Array] | None = None  # the model's state after this pass, if the loss updates it
+    stationary: Array | None = None  # the rule's model predicts no gain, so the default stop should test `x` now
+    minimum: Array | None = None  # the exact Hessian shows that `x` is a strict minimum, and no test is needed
 
 
 class Objective(Protocol):

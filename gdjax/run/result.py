@@ -12,6 +12,7 @@ from gdjax.rules.base import State
 from gdjax.run.status import Status
 
 MEANINGS = {
+    Status.RUNNING: "it has not ended yet",
     Status.CONVERGED: "a local minimum, to working precision",
     Status.TARGET_REACHED: "the loss fell to its target",
     Status.STALLED: "progress stopped where no minimum could be established",

@@ -21,6 +21,7 @@ BLOWN_UP = 100  # times the first loss
 class Status(enum.IntEnum):
     """Why a run ended. Arrays of statuses hold these as integers, so `runs.status == Status.CONVERGED` works."""
 
+    RUNNING = 0  # only in what a callback is shown, and in the table of a checkpoint
     CONVERGED = 1  # a local minimum to working precision, or within GradNorm's tolerance
     TARGET_REACHED = 2  # LossBelow fired
     STALLED = 3  # steps or gains became small, or precision ran out, short of that
@@ -48,7 +49,7 @@ class Status(enum.IntEnum):
         return f"Status.{self.name}"
 
 
-# These never reach users. The last two await the second-order test. If it fails, a PAUSED run goes on, and a HALTED one
+# The last two await the second-order test, and never reach users. If it fails, a PAUSED run goes on, and a HALTED one
 # has stalled.
 RUNNING, PAUSED, HALTED = 0, -1, -2
 FAILED = (Status.DIVERGED, Status.NONFINITE, Status.INFEASIBLE)

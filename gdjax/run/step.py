@@ -20,7 +20,7 @@ from gdjax.rules.base import Evaluation, Tick, restored
 from gdjax.run.masking import updated_if
 from gdjax.run.measure import gradient_sizes, measure, with_penalty
 from gdjax.run.metrics import MEASURED, ranking_metric
-from gdjax.run.optimality.trigger import Trigger, after_noisy_check, after_step, fires, first_trigger
+from gdjax.run.optimality.trigger import JITTER_STEPS, Trigger, after_noisy_check, after_step, fires, first_trigger
 from gdjax.run.packing import packed_like
 from gdjax.run.plateau import Reducing
 from gdjax.run.problem import Origin, Problem, Purpose
@@ -122,7 +122,7 @@ def evaluate(problem: Problem, run: RunState, batch: PyTree, step: Array) -> Eva
 
 def accept(problem: Problem, run: RunState, evaluation: Evaluation, step: Array) -> RunState:
     """Accepts or rejects `run.x`, given its loss and gradient, and ends the run if it has failed or is done."""
-    config, rule, (value, grad, extras, _) = problem.config, problem.rule, evaluation
+    config, rule, (value, grad, extras) = problem.config, problem.rule, evaluation[:3]
     live, first, loss = run.status == RUNNING, step == 0, with_penalty(problem, run.x, value)
     # A noisy run skips the pass over its gradient: a NaN there shows in the next loss.
     sizes = {} if config.noisy else gradient_sizes(problem, run.x, grad)
@@ -141,6 +141,8 @@ def accept(problem: Problem, run: RunState, evaluation: Evaluation, step: Array)
     if run.trigger is not None and not config.noisy:
         moved = run.x, tree_sub(run.x, run.point), slope, loss, step, config.partition.eps, rule.traits.searches
         trigger = tree_where(live & finite, after_step(run.trigger, *moved), run.trigger)
+        if evaluation.stationary is not None:
+            trigger = trigger._replace(quiet=jnp.where(taken & evaluation.stationary, JITTER_STEPS, trigger.quiet))
         first_sizes = tree_where(taken, trigger.first_sizes, run.trigger.first_sizes)
         run = run.replace(trigger=trigger._replace(first_sizes=first_sizes, redirected=trigger.redirected & ~live))
     run = _note_movement(problem, run, taken & ~first)
@@ -157,7 +159,13 @@ def accept(problem: Problem, run: RunState, evaluation: Evaluation, step: Array)
         status=jnp.where(live, failure, run.status).astype(jnp.int32),
         loss_sum=run.loss_sum and _with_batch_loss(problem, run.loss_sum, loss, value, taken, step),
     )
-    return review(problem, run, taken) if config.check_every == 1 and not problem.reviews_by_pass else run
+    if config.check_every > 1 or problem.reviews_by_pass:
+        return run
+    run = review(problem, run, taken)
+    if evaluation.minimum is None or not problem.verifies:
+        return run
+    proven = taken & evaluation.minimum & (run.status <= RUNNING)
+    return run.replace(status=jnp.where(proven, Status.CONVERGED, run.status).astype(jnp.int32))
 
 
 def dry_step(problem: Problem, run: RunState) -> PyTree:

@@ -59,8 +59,9 @@ class Batches(Source):
 
     def read(self, order: Order, epoch: int, first: int, count: int) -> PyTree:
         epoch_length = math.ceil(self.rows / self.batch_size)
-        if order.sampler.batch_size > self.batch_size:  # all the rows at once, for a loss that cannot be split
-            count = epoch_length
+        # A step may take several of the source's batches: to accumulate them, or all for a loss that cannot be split.
+        each = math.ceil(order.sampler.batch_size / self.batch_size)
+        first, count = first * each, min(count * each, epoch_length - first * each)
         position, batches = self._cursors.pop(order, (None, None))
         if position != (epoch, first):
             batches = itertools.islice(itertools.chain(self._cleaned(epoch), [None]), first, None)

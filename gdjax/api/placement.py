@@ -14,12 +14,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from gdjax.core.partition import Partition
 from gdjax.engine.group import RunGroup
 from gdjax.engine.workers import Workers
-from gdjax.prepare.call import Keywords, local_devices
+from gdjax.prepare.call import Keywords, local_devices, with_wrapped_functions
 from gdjax.pytree import PyTree
 from gdjax.rules.placement import replicated
 from gdjax.run.job import Job
-from gdjax.run.metrics import Minimize
-from gdjax.run.objective import SumOfSquares
 from gdjax.run.result import Result
 
 
@@ -55,17 +53,10 @@ def prepared_under(ambient: Mesh | None, call: Keywords, prepare: Callable[[Keyw
     except Exception:
         if ambient is None or not callable(call["loss"]):
             raise
-    within = functools.partial(_within_mesh, ambient)
-    return prepare(call | {"loss": within(call["loss"]), "metrics": jax.tree.map(within, call["metrics"])})
+    return prepare(with_wrapped_functions(call, functools.partial(_within_mesh, ambient)))
 
 
-def _within_mesh(mesh: Mesh, function: Any) -> Any:
-    if isinstance(function, Minimize):
-        return type(function)(_within_mesh(mesh, function.function))
-
-    if isinstance(function, SumOfSquares):
-        return SumOfSquares(_within_mesh(mesh, function.residuals))
-
+def _within_mesh(mesh: Mesh, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def wrapped(*args: Any, **keywords: Any) -> Any:
         leaves, treedef = jax.tree.flatten((args, keywords))

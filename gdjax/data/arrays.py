@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +15,13 @@ from gdjax.pytree import Column, PyTree, is_key, one_run
 
 MAX_ROWS = 2**31 - 1
 WIDEN = "or enable 64-bit numbers with jax.config.update('jax_enable_x64', True)"
+
+
+class Padded(NamedTuple):
+    """A data set whose rows are repeated, to make it as long as others."""
+
+    rows: PyTree
+    length: Any  # the number of real rows, which come first. It is repeated for each row
 
 
 def checked_data(given: PyTree, held_out: PyTree) -> tuple[PyTree, PyTree, int | None]:
@@ -93,7 +100,7 @@ def _indexes(tree: PyTree, name: str) -> dict[str, Any]:
 
 def first_nonfinite(data: PyTree, name: str, first_row: int = 0) -> str | None:
     """Names the first array that holds a NaN or an infinity, and its first such row."""
-    for path, leaf in jax.tree.leaves_with_path(data):
+    for path, leaf in jax.tree.leaves_with_path(data.rows if isinstance(data, Padded) else data):
         values = leaf.values if isinstance(leaf, Column) else leaf
         bad = ~np.isfinite(np.atleast_1d(0 if is_key(values) else values))
         if bad.any():

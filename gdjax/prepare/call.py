@@ -49,6 +49,18 @@ def keywords_of(arguments: Mapping[str, Any]) -> Keywords:
     return {name: arguments.get(name) for name in KEYWORDS}
 
 
+def with_wrapped_functions(given: Keywords, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Keywords:
+    """The keywords with the user's loss and metrics wrapped, each inside whatever marks its kind."""
+
+    def wrapped(function: Any) -> Any:
+        if isinstance(function, Minimize):
+            return type(function)(wrap(function.function))
+        return SumOfSquares(wrap(function.residuals)) if isinstance(function, SumOfSquares) else wrap(function)
+
+    metrics = given["metrics"] and {name: wrapped(metric) for name, metric in given["metrics"].items()}
+    return given | {"loss": wrapped(given["loss"]), "metrics": metrics}
+
+
 class LossOptions(NamedTuple):
     """The loss, and how to call it."""
 

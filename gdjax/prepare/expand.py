@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -20,6 +21,7 @@ from gdjax.prepare.axis import Axis, Swept
 from gdjax.prepare.build import prepare
 from gdjax.prepare.call import Call, Keywords
 from gdjax.prepare.functions import Dynamic, most_dynamic
+from gdjax.prepare.ragged import padding_of
 from gdjax.prepare.sources import MAY_HOLD_FRAMES, collected, with_sources
 from gdjax.pytree import Column, PyTree, Record, is_key
 from gdjax.rules.prox.term import Constraint, Term
@@ -48,8 +50,15 @@ class Position(NamedTuple):
     in_penalty: bool = False
 
 
-def jobs_of(call: Keywords) -> tuple[list[Cell], list[Job]]:
+def jobs_of(call: Keywords, pad: bool = True) -> tuple[list[Cell], list[Job]]:
+    """The call's cells and their jobs. With `pad`, data sets of several lengths share a job where that is exact."""
+
     def attempt(dynamic: Dynamic) -> tuple[list[Cell], list[Job]]:
+        if pad and first_swept((call["data"], call["val_data"]), "data"):
+            with contextlib.suppress(Exception):  # any fault of the user's is raised again below, in plainer terms
+                if padding := padding_of(call):
+                    cells = cells_of(call | padding.data, dynamic)
+                    return cells, [prepare(Call.of(padding.masking(c.call)), c.choices, dynamic) for c in cells]
         cells = cells_of(call, dynamic)
         return cells, [prepare(Call.of(cell.call), cell.choices, dynamic) for cell in cells]
 

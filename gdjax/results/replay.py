@@ -83,12 +83,13 @@ class Recipe:
             raise ValueError(
                 f"A saved table holds no functions or data. Pass {', '.join(missing)} again, as given to sweep."
             )
-        jobs = jobs_of({**self.call, **again})[1]
+        pad = self.digests["format"] > 1
+        jobs = jobs_of({**self.call, **again}, pad)[1]
         then, now = self.provenance["versions"], versions()
         different = differing_parts(self.digests, jobs, upgraded=any(then[name] != now[name] for name in LIBRARIES))
         # No digest covers the budget or the time limit.
         original = {name: self.call[name] for name in LIMITS if name in again and name not in self.missing}
-        if original and not different and _limits(jobs) != _limits(jobs_of({**self.call, **again, **original})[1]):
+        if original and not different and _limits(jobs) != _limits(jobs_of({**self.call, **again, **original}, pad)[1]):
             raise ValueError(
                 "A run is made again with the budget and the time limit that it had. To go further, pass its .params "
                 "and .state to minimize, or give the sweep a checkpoint and then a larger budget."

@@ -1,9 +1,10 @@
-"""Fit NIST's 27 nonlinear regressions from both of their starts, with the default rule and no tuning.
+"""Fit NIST's 27 nonlinear regressions from both of their starts, with the default stop and no tuning.
 
-    python experiments/nist.py FOLDER      FOLDER holds the StRD files: Misra1a.dat, Thurber.dat, ...
+    python experiments/nist.py FOLDER [RULE ...]      FOLDER holds the StRD files: Misra1a.dat, Thurber.dat, ...
 
-Exits 1 unless 52 of the 54 fits find 4 certified digits of every parameter, and no missed fit is reported
-as converged away from a stationary point.
+RULE is LevenbergMarquardt, Newton or LBFGS; by default the first and the last. Exits 1 if a rule has fewer fits
+converged with 4 certified digits of every parameter than its goal, or a longer median, or if a missed fit is
+reported as converged away from a stationary point.
 """
 
 from __future__ import annotations
@@ -23,7 +24,8 @@ from jax.numpy import arctan, cos, exp, pi, polyval, sin
 
 import gdjax as gd
 
-DIGITS, TARGET, STEPS = 4, 52, 20_000
+DIGITS, STEPS = 4, 20_000
+GOALS = {"LevenbergMarquardt": (54, 15), "Newton": (48, 40), "LBFGS": (52, 100)}  # fits, and their median steps
 STATIONARY = 1e-5  # the largest relative gradient at which a missed fit may be called converged
 
 
@@ -85,7 +87,7 @@ MODELS: dict[str, Callable[..., Array]] = {
 
 
 class Regression(NamedTuple):
-    loss: Callable[[Array], Array]
+    loss: gd.SumOfSquares
     starts: np.ndarray
     certified: np.ndarray
 
@@ -95,7 +97,7 @@ def read(folder: Path, name: str) -> Regression:
     table = np.loadtxt(re.findall(r"^ *b\d+ *=(.*)$", text, re.MULTILINE))
     y, *columns = np.loadtxt(text.rsplit("Data:", 1)[1].splitlines()[1:]).T
     y = np.log(y) if "log[y]" in text else y
-    return Regression(lambda b: ((MODELS[name](b, *columns) - y) ** 2).sum(), table.T[:2], table.T[2])
+    return Regression(gd.SumOfSquares(lambda b: MODELS[name](b, *columns) - y), table.T[:2], table.T[2])
 
 
 def digits(found: Any, certified: np.ndarray) -> float:
@@ -110,17 +112,17 @@ def relative_gradient(problem: Regression, found: Array) -> float:
     return float(np.max(abs(grad * found)) / value)
 
 
-def fit_all(folder: Path, title: str, **options: Any) -> tuple[int, int]:
-    """Prints each fit. Returns how many found the digits, and how many claimed a stationary point falsely."""
-    print(f"{title}\n{'problem':10}start  digits  steps  status")
+def fit_all(folder: Path, rule: str) -> bool:
+    """Prints each fit, and returns whether the rule met its goals."""
+    print(f"{rule}\n{'problem':10}start  digits  steps  status")
     found, false, steps, statuses = 0, 0, [], Counter[str]()
     for name in MODELS:
         problem = read(folder, name)
         for number, start in enumerate(problem.starts, 1):
-            result = gd.minimize(problem.loss, start, steps=STEPS, **options)
+            result = gd.minimize(problem.loss, start, getattr(gd, rule)(), steps=STEPS, record_every=0)
             right, status, note = digits(result.params, problem.certified), gd.Status(int(result.status)), ""
             if right >= DIGITS:
-                found += 1
+                found += status == gd.Status.CONVERGED
             else:
                 slope = relative_gradient(problem, result.params)
                 false += status == gd.Status.CONVERGED and not slope <= STATIONARY
@@ -129,23 +131,25 @@ def fit_all(folder: Path, title: str, **options: Any) -> tuple[int, int]:
             statuses[status.words] += 1
             print(f"{name:10}{number:5}{right:8.1f}{steps[-1]:7}  {status.words}{note}", flush=True)
     print(
-        f"{title}: {found} of {len(steps)} fits have {DIGITS} digits, in a median of {np.median(steps):.0f} steps; "
+        f"{rule}: {found} of {len(steps)} fits converge to {DIGITS} digits, in a median of {np.median(steps):g} steps; "
         + ", ".join(f"{count} {words}" for words, count in statuses.most_common())
         + f"; {false} converged away from a stationary point\n"
     )
-    return found, false
+    fits, median = GOALS[rule]
+    return bool(found >= fits and np.median(steps) <= median and not false)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    if missing := [f"{name}.dat" for name in MODELS if not (folder / f"{name}.dat").is_file()]:
-        parser.error(f"{folder} lacks {len(missing)} of NIST's {len(MODELS)} files, such as {missing[0]}.")
+    parser.add_argument("rules", nargs="*", default=["LevenbergMarquardt", "LBFGS"])
+    given = parser.parse_args()
+    if missing := [f"{name}.dat" for name in MODELS if not (given.folder / f"{name}.dat").is_file()]:
+        parser.error(f"{given.folder} lacks {len(missing)} of NIST's {len(MODELS)} files, such as {missing[0]}.")
+    if unknown := set(given.rules) - set(GOALS):
+        parser.error(f"RULE must be one of {', '.join(GOALS)}, not {unknown.pop()}.")
     jax.config.update("jax_enable_x64", True)
-    found, false = fit_all(folder, "GradNorm(1e-13)", stop=gd.GradNorm(1e-13))
-    _, false_by_default = fit_all(folder, "The default stop")
-    return int(found < TARGET or false + false_by_default > 0)
+    return int(sum(not fit_all(given.folder, rule) for rule in given.rules) > 0)
 
 
 if __name__ == "__main__":

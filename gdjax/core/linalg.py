@@ -35,14 +35,17 @@ def cholesky(matrix: Array) -> tuple[Array, Array]:
 def triangular_factor(columns: Array) -> Array:
     """The R of A = Q R by modified Gram-Schmidt, given A's columns one a row. Scale them first.
 
-    R^T R = A^T A, as accurately as A itself is known; forming that product would square the condition number.
+    R^T R = A^T A, as accurately as A itself is known; forming that product would square the condition number. A
+    column that depends on the earlier ones, to rounding, gets a row of zeros.
     """
     places = _places(columns)
+    rounding = (16 * float(jnp.finfo(columns.dtype).eps)) ** 2 * jnp.sum(columns * columns, axis=1)
 
     def eliminate(rest: Array, k: Array) -> tuple[Array, Array]:
         column = _at(rest, k)
         products = times(rest, column)
-        inverse = ratio(1, _at(products, k))
+        square = _at(products, k)
+        inverse = ratio(1, jnp.where(square > _at(rounding, k), square, 0))
         row = jnp.where(places >= k, products * root(inverse), 0)
         return rest - (products * inverse)[:, None] * column[None, :], row
 

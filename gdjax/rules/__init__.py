@@ -17,6 +17,7 @@ from gdjax.rules.prox.wrappers import Constrained, Penalized
 from gdjax.rules.schedule import Schedule, rate
 from gdjax.rules.schedules import Curve, ExponentialDecay, InverseSqrt, InverseTime, Silver, Warmup, WarmupCosine
 from gdjax.rules.stabilizers import Averaged, Clipped
+from gdjax.rules.trust_region import LevenbergMarquardt, Newton
 from gdjax.rules.wrapper import Wrapper
 
 __all__ = [
@@ -43,11 +44,13 @@ __all__ = [
     "InverseTime",
     "L1",
     "L2",
+    "LevenbergMarquardt",
     "Lion",
     "Momentum",
     "Muon",
     "NAdam",
     "Nesterov",
+    "Newton",
     "Objective",
     "OptimizedGradient",
     "Penalized",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax
@@ -35,6 +36,7 @@ class Tick(NamedTuple):
     term: Term | None = None  # a penalty or constraint that the step must respect
     gain: Any = None  # the factor by which a wrapper has scaled `g` and `term`, if one has
     extras: PyTree = None  # of the `Evaluation` at `x`
+    inward: Callable[[PyTree, PyTree, Tick], tuple[PyTree, Tick]] | None = None  # in `evaluate`: all wrappers' `inward`
 
 
 class Evaluation(NamedTuple):

@@ -45,8 +45,14 @@ class Wrapper(Rule):
     def evaluate(self, objective: Objective, x: PyTree, memory: PyTree, tick: Tick) -> Evaluation:
         if self.rule.traits.evaluations == 1:
             return objective.value_and_grad(x)
+
+        def inward(part: PyTree, g: PyTree, seen: Tick) -> tuple[PyTree, Tick]:
+            whole, g = filled(part, x), or_zeros(g, x)
+            g, seen = self.inward(whole, *(g, seen) if tick.inward is None else tick.inward(whole, g, seen))
+            return self.visible(g), seen
+
         part = Restricted(objective, x, self.visible)
-        found = self.rule.evaluate(part, self.visible(x), self.inner_memory(memory), tick)
+        found = self.rule.evaluate(part, self.visible(x), self.inner_memory(memory), tick._replace(inward=inward))
         return found._replace(grad=or_zeros(found.grad, x))
 
     def step(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:

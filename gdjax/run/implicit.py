@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax.pytree import PyTree, flatten, tree_norm, tree_sub, unflatten
-from gdjax.rules import Averaged, Clipped, GradientDescent, Grouped, Rule, Tick, Wrapper
+from gdjax.pytree import PyTree, flatten, ratio, tree_norm, tree_sub, unflatten
+from gdjax.rules import GradientDescent, Rule, Tick
 from gdjax.rules.selection import filled
 from gdjax.run.measure import measure, tested_loss
 from gdjax.run.outcome import Outcome
@@ -39,7 +39,7 @@ def with_implicit_derivative(problem: Problem, first: RunState, outcome: Outcome
     found = flatten(moving)
     ones = jnp.ones_like(found)
     bend = tree_norm(jax.jvp(lambda vector: gradient(whole(vector)), (found,), (ones,))[1]) / tree_norm(ones)
-    plain = as_descent(rule, lax.stop_gradient(1 / jnp.where(bend > 0, bend, 1)))
+    plain = as_descent(rule, lax.stop_gradient(ratio(1, bend, 1)))
 
     def residual(vector: Array) -> Array:
         x = whole(vector)
@@ -56,13 +56,7 @@ def with_implicit_derivative(problem: Problem, first: RunState, outcome: Outcome
 
 def as_descent(rule: Rule, lr: Array) -> Rule:
     """Gradient descent under the same constraints, penalties and masks."""
-    if isinstance(rule, Grouped):
-        return rule.replace(rules={label: as_descent(inner, lr) for label, inner in rule.rules.items()})
-    if isinstance(rule, Clipped | Averaged):
-        return as_descent(rule.rule, lr)
-    return (
-        rule.replace(rule=as_descent(rule.rule, lr)) if isinstance(rule, Wrapper) else GradientDescent(1).replace(lr=lr)
-    )
+    return rule.solved_by(GradientDescent(1).replace(lr=lr))
 
 
 def _solved(product: Callable[[Array], Array], wanted: Array) -> Array:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.pytree import PyTree, dot, flatten, in_range, peak, ratio, unflatten
+from gdjax.rules.base import Tick
 from gdjax.rules.line_search.backtracking import FIRST_MOVE, Backtracking, Probe, Search, reach, size
 from gdjax.rules.prox.term import Term
 
@@ -40,9 +41,7 @@ class Armijo(Backtracking):
         """The factor on t that would just have passed the test, were the loss a parabola."""
         return ratio(_room(memory, probe), probe.rise - probe.slope)
 
-    def propose(
-        self, x: PyTree, memory: Search, probe: Probe, accepted: Array, restart: Array, term: Term | None
-    ) -> Search:
+    def propose(self, x: PyTree, memory: Search, probe: Probe, accepted: Array, restart: Array, tick: Tick) -> Search:
         fit = jnp.where(probe.rise > probe.slope, self.retreat(memory, probe), jnp.inf)
         growth = jnp.where(accepted, jnp.clip(0.8 * fit, 1, reach(memory)), 1)  # all of fit fails half the time
         fresh = ratio(FIRST_MOVE * peak(size(memory.point)), peak(memory.grad), 1)
@@ -50,8 +49,8 @@ class Armijo(Backtracking):
         longest = jnp.where(peak(memory.grad) > 0, fresh / float(jnp.finfo(fresh.dtype).eps), jnp.inf)
         length = in_range(jnp.where(restart, fresh, jnp.minimum(memory.length * growth, longest)))
         trial = memory.point - length * memory.grad
-        if term is not None:
-            trial = flatten(term.prox(unflatten(trial, x), length))
+        if tick.term is not None:
+            trial = flatten(tick.term.prox(unflatten(trial, x), length))
         pair = tuple(jnp.where(accepted, new, old) for new, old in zip((probe.s, probe.y), memory.model))
         return memory._replace(trial=trial, length=length, model=pair)
 

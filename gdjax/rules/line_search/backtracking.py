@@ -47,7 +47,7 @@ class Probe(NamedTuple):
 
 
 class Backtracking(Rule):
-    """What `LBFGS` and `Armijo` share: accepting or rejecting a trial, backtracking, and detecting a stall."""
+    """What the searches share: accepting or rejecting a trial, backtracking, and detecting a stall."""
 
     def blank(self, point: Array) -> Any:
         """The model before the first step."""
@@ -59,21 +59,27 @@ class Backtracking(Rule):
 
     def allowance(self, memory: Search, probe: Probe) -> Array:
         """The largest `probe.rise` that is accepted."""
-        raise NotImplementedError
+        return 1e-4 * jnp.minimum(probe.slope, 0)
 
     def retreat(self, memory: Search, probe: Probe) -> Array:
         """The fraction of a rejected step that looks best."""
         raise NotImplementedError
 
-    def propose(
-        self, x: PyTree, memory: Search, probe: Probe, accepted: Array, restart: Array, term: Term | None
-    ) -> Search:
+    def propose(self, x: PyTree, memory: Search, probe: Probe, accepted: Array, restart: Array, tick: Tick) -> Search:
         """Sets the model, length and trial. `memory` has its new point already, and a shorter length if rejected."""
         raise NotImplementedError
 
     @property
     def traits(self) -> Traits:
         return Traits(needs_value=True, searches=True, elementwise=True)
+
+    def check_term(self, term: Term) -> None:
+        if not term.form.box:
+            raise ValueError(
+                f"{type(self).__name__} cannot be combined with {term.name}: its steps mix the parameters, so a "
+                "proximal map after them would solve another problem. It takes a Box; for the rest use Armijo or "
+                "FastGradient."
+            )
 
     def start(self, x: PyTree) -> Search:
         point = flatten(x)
@@ -96,7 +102,7 @@ class Backtracking(Rule):
     def step(self, x: PyTree, memory: Search, g: PyTree, tick: Tick) -> tuple[PyTree, Search]:
         # A step made of rounding errors has a huge derivative, so such a step passes on that of the point instead.
         point, before = flatten(x), memory.point
-        tiny = peak(point - before) <= _epsilon(x) ** 0.75 * peak(point)
+        tiny = peak(point - before) <= epsilon(x) ** 0.75 * peak(point)
         noise = jnp.isfinite(memory.value) & (tiny | (memory.doubt >= PATIENCE // 2))
         inputs = x, memory, g, tick.value
         z, memory, g, value = derivative_from(noise, inputs, jax.lax.stop_gradient(inputs))
@@ -120,7 +126,7 @@ class Backtracking(Rule):
     def _advance(self, x: PyTree, memory: Search, g: PyTree, tick: Tick) -> Search:
         accepted, probe = self._judge(x, memory, g, tick)
         fell = accepted & (probe.first | (probe.objective + probe.blur < memory.mark))
-        sound = accepted & self._above_noise(memory, probe, _epsilon(x)) & ~self.exhausted(memory)
+        sound = accepted & self._above_noise(memory, probe, epsilon(x)) & ~self.exhausted(memory)
         doubt = jnp.where(fell, 0, jnp.clip(jnp.where(sound, memory.doubt - 2, memory.doubt + 1), 0, PATIENCE))
         restart = probe.first | (~sound & (doubt == PATIENCE // 2))
         # The floor drops with each rejection, so a step that is 1e20 times too long is not mistaken for a stall.
@@ -135,7 +141,7 @@ class Backtracking(Rule):
             mark=jnp.where(fell, probe.objective, memory.mark),
             doubt=doubt,
         )
-        memory = self.propose(x, memory, probe, accepted, restart, tick.term)
+        memory = self.propose(x, memory, probe, accepted, restart, tick)
         # A second look at the point, just before the restart, shows whether the caller has changed the loss.
         stays = self.exhausted(memory) | (~sound & (doubt == PATIENCE // 2 - 1))
         trial = jnp.where(jnp.isfinite(memory.trial) & ~stays, memory.trial, memory.point)
@@ -145,7 +151,7 @@ class Backtracking(Rule):
         point, grad = flatten(x), flatten(g)
         value = jnp.asarray(tick.value).astype(point.dtype)
         objective = value if tick.term is None else value + jnp.asarray(tick.term.value(x)).astype(point.dtype)
-        blur = _epsilon(x) ** 0.6 * jnp.maximum(abs(value), abs(objective))
+        blur = epsilon(x) ** 0.6 * jnp.maximum(abs(value), abs(objective))
         s, y, rise = point - memory.point, grad - memory.grad, value - memory.value
         first = jnp.isinf(memory.value) | (jnp.all(s == 0) & (abs(rise) > blur))
         slope, bend, rise = dot(memory.grad, s), dot(s, y), jnp.where(first, 0, rise)
@@ -177,7 +183,8 @@ def reach(memory: Search) -> Array:
     return 4 * (1 + memory.doubt)
 
 
-def _epsilon(x: PyTree) -> float:
+def epsilon(x: PyTree) -> float:
+    """The machine epsilon of the coarsest leaf."""
     return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(x))
 
 

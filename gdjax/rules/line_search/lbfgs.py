@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.pytree import PyTree, as_count, dot, flatten, in_range, peak, ratio, root, static
+from gdjax.rules.base import Tick
 from gdjax.rules.line_search.backtracking import FIRST_MOVE, Backtracking, Probe, Search, reach, size
 from gdjax.rules.line_search.inverse_hessian import Curvature, updated_diagonal
-from gdjax.rules.prox.term import Term
 
 
 class LBFGS(Backtracking):
@@ -27,13 +27,6 @@ class LBFGS(Backtracking):
 
     history: int = static(10, convert=as_count)
 
-    def check_term(self, term: Term) -> None:
-        if not term.form.box:
-            raise ValueError(
-                f"LBFGS cannot be combined with {term.name}: its steps mix the parameters, so a proximal map after "
-                "them would solve another problem. It takes a Box; for the rest use Armijo or FastGradient."
-            )
-
     def blank(self, point: Array) -> Curvature:
         return Curvature.empty(self.history, point)
 
@@ -48,9 +41,6 @@ class LBFGS(Backtracking):
     def last_pair(self, model: Curvature) -> tuple[Array, Array]:
         return model.row(0)[:2]
 
-    def allowance(self, memory: Search, probe: Probe) -> Array:
-        return 1e-4 * jnp.minimum(probe.slope, 0)
-
     def retreat(self, memory: Search, probe: Probe) -> Array:
         """The minimum of a cubic through both ends, drawn back toward a parabola's (More and Thuente 1994)."""
         # Dividing by the excess keeps the squares below from overflowing.
@@ -59,11 +49,9 @@ class LBFGS(Backtracking):
         cubic = ratio(drop, 3 - bend + root((3 - bend) ** 2 + 3 * (bend - 2) * drop))
         return jnp.minimum(cubic, (cubic + drop / 2) / 2)
 
-    def propose(
-        self, x: PyTree, memory: Search, probe: Probe, accepted: Array, restart: Array, term: Term | None
-    ) -> Search:
+    def propose(self, x: PyTree, memory: Search, probe: Probe, accepted: Array, restart: Array, tick: Tick) -> Search:
         point, grad, model = memory.point, memory.grad, memory.model
-        box = None if term is None else term.bounds(x)
+        box = None if tick.term is None else tick.term.bounds(x)
         seen = probe.y if box is None else jnp.where(probe.s == 0, 0, probe.y)  # a held parameter shows no curvature
         diagonal, square = updated_diagonal(model.diagonal, probe.s, seen, probe.bend)
         curved = accepted & ~restart & (probe.bend > in_range(1e-6 * abs(probe.slope))) & jnp.isfinite(square)

@@ -26,6 +26,7 @@ class State(NamedTuple):
     count: Any  # type: ignore[assignment]  # updates made; None from the `init` of a rule that has no use for it
     memory: PyTree  # the rule's own
     residual: PyTree  # what rounding took from 16-bit parameters; None if there are none
+    skipped: Any = None  # of those updates, the ones that `skip_nonfinite` left out; None without it
 
 
 class Tick(NamedTuple):

@@ -11,8 +11,9 @@ from gdjax.rules.line_search import *  # noqa: F403
 from gdjax.rules.muon import Muon
 from gdjax.rules.optax_bridge import from_optax, to_optax
 from gdjax.rules.prodigy import Prodigy
-from gdjax.rules.prox.constraints import Ball, Box, Projection, Simplex
+from gdjax.rules.prox.constraints import Ball, Box, Orthogonal, Projection, Simplex, Sphere
 from gdjax.rules.prox.penalties import L1, L2, ElasticNet, GroupLasso, Proximal
+from gdjax.rules.prox.term import Term
 from gdjax.rules.prox.wrappers import Constrained, Penalized
 from gdjax.rules.schedule import Schedule, rate
 from gdjax.rules.schedules import Curve, ExponentialDecay, InverseSqrt, InverseTime, Silver, Warmup, WarmupCosine
@@ -53,6 +54,7 @@ __all__ = [
     "Newton",
     "Objective",
     "OptimizedGradient",
+    "Orthogonal",
     "Penalized",
     "PlainRule",
     "Prodigy",
@@ -63,7 +65,9 @@ __all__ = [
     "Schedule",
     "Silver",
     "Simplex",
+    "Sphere",
     "State",
+    "Term",
     "Tick",
     "Traits",
     "Warmup",

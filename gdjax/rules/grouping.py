@@ -7,16 +7,22 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
 from gdjax.pytree import Deferred, PyTree, field, static
 from gdjax.rules.base import Evaluation, Objective, Rule, Tick, Traits
 from gdjax.rules.optax_bridge import as_rule
+from gdjax.rules.prox.constraints import Box
+from gdjax.rules.prox.sums import TermSum
 from gdjax.rules.prox.term import Term
 from gdjax.rules.selection import (
     Pinned,
     as_mask,
     chosen,
     filled,
+    is_deferred,
     is_function,
     pinned,
     resolved,
@@ -25,12 +31,14 @@ from gdjax.rules.selection import (
 )
 from gdjax.rules.wrapper import Restricted, Wrapper, innermost_name, total_penalty, traits_of
 
+MASK = "Frozen's mask"
+
 
 class Frozen(Wrapper):
     """Leaves what `mask` marks True exactly as it is. Frozen leaves count in no norm, penalty or constraint.
 
     `mask` is a tree of True and False like the parameters or their upper levels, or a function that returns one.
-    A dict need name only what is frozen.
+    A dict need name only what is frozen. An array of True and False marks single entries of its leaf.
 
     >>> import gdjax as gd
     >>> rule, x = gd.Frozen(gd.GradientDescent(0.5), {"b": True}), {"b": 1.0, "w": 1.0}
@@ -39,19 +47,77 @@ class Frozen(Wrapper):
     1.0 0.5
     """
 
-    mask: Pinned = static(convert=as_mask)
+    mask: Pinned = static()
+    entries: PyTree = field(None)  # the mask's arrays, which are leaves so that new ones compile nothing
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        mask = self.mask
+        if is_deferred(mask):
+            return
+        if not (isinstance(mask, Pinned) or is_function(mask)):
+            if any(map(np.ndim, jax.tree.leaves(mask))):
+                self.__dict__["entries"] = jax.tree.map(lambda a: _as_entries(a) if np.ndim(a) else None, mask)
+            mask = jax.tree.map(lambda a: False if np.ndim(a) else a, mask)
+        self.__dict__["mask"] = as_mask(MASK, mask)
 
     def visible(self, tree: PyTree) -> PyTree:
-        return select(jax.tree.map(lambda frozen: not frozen, chosen("Frozen's mask", self.mask, tree)), tree)
+        return select(jax.tree.map(lambda _, mark: mark is not True, tree, self._marks(tree)), tree)
 
     def start(self, x: PyTree) -> PyTree:
         if not jax.tree.leaves(self.visible(x)):
-            raise ValueError(f"Frozen's mask, {self.mask!r:.200}, leaves nothing to train. True means frozen.")
+            raise ValueError(f"{MASK}, {self.mask!r:.200}, leaves nothing to train. True means frozen.")
+        if self._has_entries(x):
+            try:
+                super().check_term(Box())
+            except ValueError as error:
+                raise ValueError(f"Frozen holds single entries as a Box with equal bounds would. {error}") from None
         return super().start(x)
+
+    def inward(self, x: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, Tick]:
+        if not self._has_entries(x):
+            return g, tick
+        # The bounds hold the entries against weight decay and penalties too.
+        lo, hi = (self._where_marked(x, _full_like(x, edge)) for edge in (-np.inf, np.inf))
+        box = Box().replace(lo=self.visible(lo), hi=self.visible(hi))
+        return self._where_marked(_full_like(g, 0), g), tick._replace(term=TermSum.of(box, tick.term))
+
+    def slope_under(self, x: PyTree, g: PyTree, term: Term | None) -> PyTree:
+        slope = super().slope_under(x, g, term)
+        return self._where_marked(_full_like(g, 0), slope) if self._has_entries(x) else slope
 
     def check_term(self, term: Term) -> None:
         _require_leafwise(self, term)
         super().check_term(term)
+
+    def _marks(self, tree: PyTree) -> PyTree:
+        """A tree like `tree`. Each leaf is True, False, or an array of those."""
+        if is_function(self.mask.tree):
+            return chosen(MASK, self.mask, tree)
+
+        def mark(leaf: Array, fixed: Any, entries: Any) -> Any:
+            mark = np.array(fixed) if isinstance(fixed, list | tuple) else fixed or entries
+            if np.ndim(mark) and np.shape(mark) != np.shape(leaf):
+                raise ValueError(f"{MASK} has shape {np.shape(mark)} where a parameter has {np.shape(leaf)}.")
+            return mark
+
+        return jax.tree.map(mark, tree, *(spread(MASK, given, tree, False) for given in (self.mask.tree, self.entries)))
+
+    def _has_entries(self, x: PyTree) -> bool:
+        return any(map(np.ndim, jax.tree.leaves(self._marks(x))))
+
+    def _where_marked(self, marked: PyTree, others: PyTree) -> PyTree:
+        return jax.tree.map(jnp.where, self._marks(others), marked, others)
+
+
+def _as_entries(mask: Any) -> Any:
+    if mask.dtype != bool:
+        raise TypeError(f"{MASK} must hold True and False, but holds an array of {mask.dtype}.")
+    return mask
+
+
+def _full_like(tree: PyTree, value: float) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.full_like(leaf, value), tree)
 
 
 def _as_rules(name: str, rules: Any) -> dict[Any, Rule]:
@@ -176,7 +242,7 @@ def _joined(parts: list[PyTree]) -> PyTree:
 
 
 def _require_leafwise(rule: Rule, term: Term) -> None:
-    if not term.form.leafwise:
+    if not term.properties.leafwise:
         name = type(rule).__name__
         raise ValueError(
             f"{term.name} ties the leaves together, and {name} takes them apart. Put the Constrained or Penalized "

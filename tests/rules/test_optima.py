@@ -53,6 +53,11 @@ TERMS = {
     "Box": (lambda r: gd.Constrained(r, gd.Box(-0.2, 0.7)), None, lambda x: np.r_[x + 0.2, 0.7 - x]),
     "Ball": (lambda r: gd.Constrained(r, gd.Ball(1)), None, lambda x: np.r_[1 - x @ x]),
     "Simplex": (lambda r: gd.Constrained(r, gd.Simplex(2)), None, lambda x: np.r_[x, x.sum() - 2, 2 - x.sum()]),
+    "capped Simplex": (
+        lambda r: gd.Constrained(r, gd.Simplex(2, cap=0.6)),
+        None,
+        lambda x: np.r_[x, 0.6 - x, x.sum() - 2, 2 - x.sum()],
+    ),
     "Projection": (lambda r: gd.Constrained(r, floored), None, lambda x: x),
 }
 RULES = {
@@ -76,11 +81,12 @@ RULES = {
     "Polyak": gd.Polyak(0),
     "OptimizedGradient": gd.OptimizedGradient(0.9, 100),
 }
-COUPLED, USERS = {"GroupLasso", "Ball", "Simplex"}, {"Proximal", "Projection"}
+COUPLED, USERS = {"GroupLasso", "Ball", "Simplex", "capped Simplex"}, {"Proximal", "Projection"}
 REFUSED = {
     **dict.fromkeys(["Adagrad", "RMSProp", "Adam", "NAdam", "AMSGrad"], USERS),
     **dict.fromkeys(["AdamW", "Lion", "Prodigy", "Muon", "user", "optax"], COUPLED | USERS),
-    **dict.fromkeys(["LBFGS", "Polyak"], TERMS.keys() - {"L2", "Box"}),
+    "LBFGS": COUPLED | USERS,
+    "Polyak": TERMS.keys() - {"L2", "Box"},
     "OptimizedGradient": TERMS.keys() - {"L2"},
 }
 
@@ -119,7 +125,7 @@ def slope(rule, x):
 def test_every_pair_reaches_the_optimum_or_is_refused(rule, term):
     wrap = TERMS[term][0]
     if term in REFUSED.get(rule, ()):
-        with pytest.raises(ValueError, match=f"cannot be combined with {term}.*(Use|use) "):
+        with pytest.raises(ValueError, match=f"cannot be combined with {term.split()[-1]}.*(Use|use) "):
             wrap(RULES[rule])
         return
     best, rule = optimum(term), RULES[rule]
@@ -148,6 +154,8 @@ def test_the_slope_vanishes_at_the_optimum_and_not_beside_it(term):
         ("FastGradient", ("L1", "Ball")),
         ("Nesterov", ("Simplex", "L2")),
         ("LBFGS", ("L2", "Box")),
+        ("LBFGS", ("L1", "Box")),
+        ("LBFGS", ("Box", "ElasticNet", "L1")),
         ("Momentum", ("L1", "clip", "Box")),
         ("GradientDescent", ("clip", "L2", "clip", "GroupLasso")),
         ("Adam", ("L2", "ElasticNet", "clip")),
@@ -193,3 +201,77 @@ def test_the_derivative_of_a_lasso_solution_by_its_weight():
         return penalized.update(x, penalized.init(x), x - jnp.array([3, 0.5]))[0]
 
     assert jax.jacrev(step)(1.0).tolist() == [-1, 0]
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e12])
+def test_the_capped_simplex_is_the_nearest_point_with_any_steps(scale):
+    rng = np.random.default_rng(0)
+    x, steps = scale * rng.normal(size=(40, 7)), rng.uniform(0.1, 1, (40, 7))
+    x[0], x[1, :3] = 0, x[1, 3]  # ties
+    for cap in (1 / 7, 0.25, 0.4, 3):
+        term = gd.Simplex(axis=1, cap=cap)
+        for step in (1.0, steps) if scale <= 1 else (1.0,):
+            z = np.asarray(quick_jit(gd.Simplex.prox)(term, x, step))
+            np.testing.assert_allclose(z.sum(1), 1, rtol=1e-12)
+            # No mass can move from an entry that has some to one that has room, and come nearer.
+            pull = (x - z) / step
+            wanted, spare = np.where(z < cap, pull, -np.inf).max(1), np.where(z > 0, pull, np.inf).min(1)
+            assert (z >= 0).all() and (z <= cap).all() and (wanted <= spare + 1e-12 * max(scale, 1)).all()
+    with pytest.raises(ValueError, match="7 entries of at most cap cannot add up"):
+        gd.Constrained(gd.Armijo(), gd.Simplex(axis=1, cap=0.1)).init(x)
+
+
+def test_a_sphere_gives_the_lowest_eigenvector():
+    result = gd.minimize(lambda x: x @ HESSIAN @ x, np.zeros(6), gd.Constrained(gd.Armijo(), gd.Sphere(2)))
+    values, vectors = np.linalg.eigh(HESSIAN)
+    assert result.status == gd.Status.CONVERGED and result.loss == pytest.approx(4 * values[0], rel=1e-10)
+    np.testing.assert_allclose(abs(result.params), 2 * abs(vectors[:, 0]), atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 3), (2, 3)])
+def test_orthogonal_matrices_solve_procrustes_with_its_derivative(shape):
+    target, change, start = np.random.default_rng(0).normal(size=(3, *shape))
+
+    def solved(target):
+        rule = gd.Constrained(gd.Armijo(), gd.Orthogonal())
+        result = gd.minimize(lambda q: jnp.sum((q - target) ** 2), start, rule, diff="implicit", record_every=0)
+        return result.params, result.status
+
+    def nearest(target):
+        u, _, vt = np.linalg.svd(target, full_matrices=False)
+        return u @ vt
+
+    found, derivative, status = quick_jit(lambda: jax.jvp(solved, (target,), (change,), has_aux=True))()
+    assert status == gd.Status.CONVERGED
+    np.testing.assert_allclose(found, nearest(target), atol=1e-7)
+    differences = (nearest(target + 1e-6 * change) - nearest(target - 1e-6 * change)) / 2e-6
+    np.testing.assert_allclose(derivative, differences, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("inner", "ridge"),
+    [(gd.Penalized(gd.LBFGS(), gd.L2(WEIGHT)), WEIGHT), (gd.AdamW(decaying(0.3), weight_decay=1e-9), 0)],
+    ids=["LBFGS", "AdamW"],
+)
+def test_frozen_entries_keep_their_bits_and_the_rest_reach_their_optimum(inner, ridge):
+    start, masks = np.linspace(0.1, 0.7, 6), np.array([[1, 0, 0, 1, 0, 0], [0, 1, 1, 0, 0, 1]], bool)
+    rule = gd.Frozen(inner, {"x": gd.Axis("mask", list(masks)), "y": True, "z": [True, False]})
+
+    def loss(p):
+        return quadratic(HESSIAN, CENTER, p["x"]) + p["y"] ** 2 + (p["z"] ** 2).sum()
+
+    runs = gd.sweep(loss, {"x": start, "y": 1.0, "z": np.ones(2)}, rule, steps=STEPS)
+    for run, mask in zip(runs, masks):
+        wanted, hessian = start.copy(), HESSIAN + ridge * np.eye(6)
+        pull = HESSIAN @ CENTER - hessian[:, mask] @ start[mask]
+        wanted[~mask] = np.linalg.solve(hessian[~mask][:, ~mask], pull[~mask])
+        assert run.params["x"][mask].tolist() == start[mask].tolist() and run.params["y"] == run.params["z"][0] == 1
+        np.testing.assert_allclose(np.r_[run.params["x"], run.params["z"][1]], np.r_[wanted, 0], atol=2e-5)
+        assert run.status == gd.Status.CONVERGED or not ridge
+
+
+def test_frozen_entries_refuse_a_term_that_ties_them_to_others():
+    mask = np.array([True, False])
+    for rule in (gd.Frozen(gd.Constrained(gd.Armijo(), gd.Ball()), mask), gd.Frozen(gd.Armijo(), np.ones(3, bool))):
+        with pytest.raises(ValueError, match=r"single entries|has shape \(3,\)"):
+            rule.init(np.ones(2))

@@ -104,3 +104,16 @@ def test_a_logistic_fit_of_the_penguins_unscaled_columns():
     reference = linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-14).fit(inputs, labels)
     found = fit(gd.Penalized(gd.LBFGS(), gd.L2({"w": 1 / len(labels)})), logistic, inputs, labels)
     np.testing.assert_allclose(found, np.r_[reference.coef_[0], reference.intercept_], rtol=1e-6)
+
+
+@pytest.mark.parametrize("l1_ratio", [1, 0.5])
+def test_a_lasso_path_on_unscaled_columns_needs_no_rate(l1_ratio):
+    columns, _ = datasets.load_breast_cancer(return_X_y=True)  # their sizes run from 0.004 to 900
+    inputs, targets, weights = columns[:, 1:], columns[:, 0], [1e-5, 1e-3, 0.1, 10]
+    rule = gd.Penalized(gd.LBFGS(), gd.ElasticNet(gd.Axis("weight", weights), l1_ratio), only={"w": True})
+    runs = gd.sweep(lambda p: squares(inputs, targets, p), {"w": np.zeros(29), "b": 0.0}, rule)
+    for run, weight in zip(runs, weights):
+        reference = linear_model.ElasticNet(weight, l1_ratio=l1_ratio, tol=1e-10, max_iter=10**6, precompute=True)
+        reference.fit(inputs, targets)
+        assert run.status == gd.Status.CONVERGED
+        np.testing.assert_allclose(run.params["w"], reference.coef_, rtol=1e-4)  # and its exact zeros

@@ -7,13 +7,12 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from gdjax.pytree import PyTree, as_count, static
+from gdjax.pytree import PyTree, as_count, flatten, root, static, unflatten
 
 Total: TypeAlias = Callable[[Array], Array]  # gives each entry the sum over its block
-NEWTON_STEPS = 16
+NEWTON_STEPS = 16  # enough for float64 when the steps of a block span twelve decades
 
 
 def axis_field() -> Any:
@@ -23,28 +22,18 @@ def axis_field() -> Any:
 def blockwise(name: str, fn: Callable[..., Array], axis: int | None, x: PyTree, *others: PyTree) -> PyTree:
     """Applies `fn`, which works along the last axis, to each leaf along `axis`, or with None to all of `x` at once.
 
-    The `others` are trees like `x` whose leaves are scalars or have its shapes.
+    The `others` are trees like `x`.
     """
 
     def along(axis: int, *arrays: Array) -> Array:
         shape = arrays[0].shape
         if not -len(shape) <= axis < len(shape):
             raise ValueError(f"{name} has axis={axis}, but a parameter has shape {shape}. Leave it out with only=.")
-        return jnp.moveaxis(fn(*(jnp.moveaxis(jnp.broadcast_to(a, shape), axis, -1) for a in arrays)), -1, axis)
+        return jnp.moveaxis(fn(*(jnp.moveaxis(a, axis, -1) for a in arrays)), -1, axis)
 
     if axis is not None:
         return jax.tree.map(lambda *arrays: along(axis, *arrays), x, *others)
-    leaves = jax.tree.leaves(x)
-
-    def flat(tree: PyTree) -> Array:
-        arrays = [jnp.broadcast_to(a, leaf.shape).ravel() for a, leaf in zip(jax.tree.leaves(tree), leaves)]
-        dtype = np.result_type(*(a.dtype for a in arrays))
-        return jnp.concatenate([a.astype(dtype) for a in arrays])
-
-    pieces = jnp.split(fn(*map(flat, (x, *others))), np.cumsum([leaf.size for leaf in leaves])[:-1])
-    pieces = [piece if jnp.iscomplexobj(leaf) else piece.real for piece, leaf in zip(pieces, leaves)]
-    pieces = [piece.astype(leaf.dtype).reshape(leaf.shape) for piece, leaf in zip(pieces, leaves)]
-    return jax.tree.unflatten(jax.tree.structure(x), pieces)
+    return unflatten(fn(*map(flatten, (x, *others))), x)
 
 
 def row_total(a: Array) -> Array:
@@ -53,12 +42,11 @@ def row_total(a: Array) -> Array:
 
 def length(x: Array, total: Total = row_total) -> Array:
     """The Euclidean norm of each block, with a finite derivative at 0."""
-    square = total((x * x.conj()).real)
-    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+    return root(total((x * x.conj()).real))
 
 
-def share(a: Array, b: Array) -> Array:
-    """a / b, or 0 where b is 0."""
+def divided(a: Array, b: Array) -> Array:
+    """An array that may be complex over a real one, or 0 where that is 0."""
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b).astype(a.dtype))
 
 
@@ -67,18 +55,18 @@ def times(factor: Array, x: Array) -> Array:
     return factor.astype(x.dtype) * x
 
 
-def kept(a: Array, b: Array, total: Total = row_total) -> Array:
+def trust_region_factor(a: Array, b: Array, total: Total = row_total) -> Array:
     """b / (b + mu), for the least mu >= 0 at which each block of a / (b + mu) has a norm of at most 1.
 
     This is the trust-region equation. Newton's method on the reciprocal of the norm rises to its root from
     below, and quickly (More and Sorensen 1983).
     """
     size = length(a, total)
-    a, b = share(a, size), jnp.maximum(share(b, size), 1e-12)  # the floor keeps cubes within float32
+    a, b = divided(a, size), jnp.maximum(divided(b, size), 1e-12)  # the floor keeps cubes within float32
 
     def newton(_: Array, mu: Array) -> Array:
         p = a / (b + mu)
         norm = length(p, total)
-        return mu + share(jnp.maximum(norm - 1, 0), total(share(p, norm) ** 2 / (b + mu)))
+        return mu + divided(jnp.maximum(norm - 1, 0), total(divided(p, norm) ** 2 / (b + mu)))
 
     return b / (b + jax.lax.fori_loop(0, NEWTON_STEPS, newton, jnp.zeros_like(size)))

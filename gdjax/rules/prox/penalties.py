@@ -5,8 +5,9 @@ A `weight` is a number, an array, or a tree of those like the parameters; what a
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,12 @@ import numpy as np
 from jax import Array
 
 from gdjax.pytree import REQUIRED, PyTree, Scalar, nonnegative, number, real_dtype, static, tree_scale, tree_sum
-from gdjax.rules.prox.blocks import Total, axis_field, kept, length, share, times
+from gdjax.rules.prox.blocks import Total, axis_field, divided, length, times, trust_region_factor
 from gdjax.rules.prox.constraints import function, shaped_like
-from gdjax.rules.prox.term import ProxProperties, Term, is_scalar, numbers
+from gdjax.rules.prox.term import Bounds, ProxProperties, Term, is_scalar, numbers
 from gdjax.rules.selection import is_deferred
+
+Norm: TypeAlias = Callable[[Array], Array]  # gives each entry the norm of its group
 
 
 def _weights() -> Any:
@@ -28,71 +31,79 @@ def _modulus(x: Array) -> Array:
     return length(x, lambda square: square) if jnp.iscomplexobj(x) else abs(x)
 
 
-def _shrunk(x: Array, by: Array) -> Array:
+def _shrunk(x: Array, by: Array, norm: Norm) -> Array:
     """Soft thresholding."""
-    size = _modulus(x)
-    return jnp.where((size <= by) & (by > 0), 0, x - times(by, share(x, size)))
+    size = norm(x)
+    return jnp.where((size <= by) & (by > 0), 0, x - times(by, divided(x, size)))
 
 
-class _Net(Term):
+def _least_subgradient(x: Array, g: Array, weight: Array, norm: Norm) -> Array:
+    size = norm(x)
+    return jnp.where(size == 0, _shrunk(g, weight, norm), g + times(weight, divided(x, size)))
+
+
+class _Elastic(Term):
     """a * |x| + b * |x|^2 / 2, summed over the entries."""
 
-    def split(self, x: PyTree) -> tuple[PyTree, PyTree]:
+    def coefficients(self, x: PyTree) -> tuple[PyTree, PyTree]:
         """a and b, as trees like `x`."""
         raise NotImplementedError
 
     @property
-    def form(self) -> ProxProperties:
+    def properties(self) -> ProxProperties:
         return ProxProperties(leafwise=True, weighted=True, piecewise=True, shrinks=True)
 
     def value(self, x: PyTree) -> Array:
-        return tree_sum(jax.tree.map(lambda x, a, b: _modulus(x) * (a + b * _modulus(x) / 2), x, *self.split(x)))
+        return tree_sum(jax.tree.map(lambda x, a, b: _modulus(x) * (a + b * _modulus(x) / 2), x, *self.coefficients(x)))
 
     def prox(self, x: PyTree, step: PyTree) -> PyTree:
         def prox(x: Array, s: Array, a: Array, b: Array) -> Array:
-            return times(1 / (1 + s * b), _shrunk(x, s * a))
+            return times(1 / (1 + s * b), _shrunk(x, s * a, _modulus))
 
-        return jax.tree.map(prox, x, self.steps(x, step), *self.split(x))
+        return jax.tree.map(prox, x, self.steps(x, step), *self.coefficients(x))
 
     def slope(self, x: PyTree, g: PyTree) -> PyTree:
         def slope(x: Array, g: Array, a: Array, b: Array) -> Array:
-            return jnp.where(x == 0, _shrunk(g, a), g + times(a, share(x, _modulus(x)))) + times(b, x)
+            return _least_subgradient(x, g, a, _modulus) + times(b, x)
 
-        return jax.tree.map(slope, x, g, *self.split(x))
+        return jax.tree.map(slope, x, g, *self.coefficients(x))
 
-    def confine(self, x: PyTree, slope: PyTree, moved: PyTree) -> PyTree:
-        def confine(x: Array, slope: Array, moved: Array, a: Array) -> Array:
+    def piece(self, x: PyTree, slope: PyTree) -> Bounds:
+        def edge(far: float, x: Array, slope: Array, a: Array) -> Array:
             side = jnp.sign(jnp.where(x == 0, -slope, x))
-            return jnp.where((side * moved <= 0) & (a > 0), 0, moved)
+            return jnp.where((side == np.sign(far)) | (a == 0), far, jnp.zeros_like(x))
 
         self.require_real(x, "Use GradientDescent, Momentum or FastGradient, or leave them out with only=")
-        return jax.tree.map(confine, x, slope, moved, self.split(x)[0])
+        lo, hi = (
+            jax.tree.map(functools.partial(edge, far), x, slope, self.coefficients(x)[0]) for far in (-np.inf, np.inf)
+        )
+        return lo, hi
 
 
-class L1(_Net):
+class L1(_Elastic):
     """weight * sum(|x|), the lasso. It makes entries exactly 0."""
 
     weight: PyTree = _weights()
 
     @property
-    def form(self) -> ProxProperties:
-        return super().form._replace(thresholds=True)
+    def properties(self) -> ProxProperties:
+        return super().properties._replace(thresholds=True)
 
-    def split(self, x: PyTree) -> tuple[PyTree, PyTree]:
+    def coefficients(self, x: PyTree) -> tuple[PyTree, PyTree]:
         weight = self.each("weight", x, 0)
         return weight, jax.tree.map(jnp.zeros_like, weight)
 
 
-class L2(_Net):
+class L2(_Elastic):
     """weight * sum(|x|^2) / 2, ridge. It is smooth, so it joins the gradient and suits every rule."""
 
     weight: PyTree = _weights()
 
     @property
-    def form(self) -> ProxProperties:
-        return super().form._replace(smooth=True)
+    def properties(self) -> ProxProperties:
+        return super().properties._replace(smooth=True)
 
-    def split(self, x: PyTree) -> tuple[PyTree, PyTree]:
+    def coefficients(self, x: PyTree) -> tuple[PyTree, PyTree]:
         weight = self.each("weight", x, 0)
         return jax.tree.map(jnp.zeros_like, weight), weight
 
@@ -100,13 +111,13 @@ class L2(_Net):
         return jax.tree.map(lambda x, g, weight: g + times(weight, x), x, g, self.each("weight", x, 0))
 
 
-class ElasticNet(_Net):
+class ElasticNet(_Elastic):
     """weight * (l1_ratio * sum(|x|) + (1 - l1_ratio) * sum(|x|^2) / 2), as in scikit-learn (Zou and Hastie 2005)."""
 
     weight: PyTree = _weights()
     l1_ratio: Scalar = number(0.5, lambda v: (v >= 0) & (v <= 1), "from 0 to 1")
 
-    def split(self, x: PyTree) -> tuple[PyTree, PyTree]:
+    def coefficients(self, x: PyTree) -> tuple[PyTree, PyTree]:
         weight = self.each("weight", x, 0)
         return tree_scale(self.l1_ratio, weight), tree_scale(1 - self.l1_ratio, weight)
 
@@ -136,7 +147,7 @@ class GroupLasso(Term):
             raise ValueError(f"GroupLasso takes axis or groups, but got both: axis={self.axis}. Drop one.")
 
     @property
-    def form(self) -> ProxProperties:
+    def properties(self) -> ProxProperties:
         return ProxProperties(leafwise=True, weighted=True, shrinks=True)
 
     def value(self, x: PyTree) -> Array:
@@ -149,21 +160,16 @@ class GroupLasso(Term):
     def prox(self, x: PyTree, step: PyTree) -> PyTree:
         def prox(x: Array, s: Array, weight: Array) -> Array:
             if is_scalar(step):
-                return self._shrunk(x, s * weight)
-            return x * jnp.where(s * weight == 0, 1, 1 - kept(x, s * weight, self._total(x)))
+                return _shrunk(x, s * weight, self._norm)
+            return x * jnp.where(s * weight == 0, 1, 1 - trust_region_factor(x, s * weight, self._total(x)))
 
         return jax.tree.map(prox, x, self.steps(x, step), self.each("weight", x, 0))
 
     def slope(self, x: PyTree, g: PyTree) -> PyTree:
-        def slope(x: Array, g: Array, weight: Array) -> Array:
-            norm = length(x, self._total(x))
-            return jnp.where(norm == 0, self._shrunk(g, weight), g + times(weight, share(x, norm)))
+        return jax.tree.map(functools.partial(_least_subgradient, norm=self._norm), x, g, self.each("weight", x, 0))
 
-        return jax.tree.map(slope, x, g, self.each("weight", x, 0))
-
-    def _shrunk(self, x: Array, by: Array) -> Array:
-        norm = length(x, self._total(x))
-        return jnp.where((norm <= by) & (by > 0), 0, x - times(by, share(x, norm)))
+    def _norm(self, x: Array) -> Array:
+        return length(x, self._total(x))
 
     def _total(self, x: Array) -> Total:
         if self.groups is None and (self.axis is None or -x.ndim <= self.axis < x.ndim):

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gdjax.pytree import Deferred, PyTree, field, static, tree_scale
-from gdjax.rules.base import Tick
-from gdjax.rules.prox.constraints import Projection
-from gdjax.rules.prox.stack import Layer, Stack, amplified
+from gdjax.pytree import Deferred, PyTree, field, static, tree_scale, tree_sub, tree_where
+from gdjax.rules.base import Rule, Tick
+from gdjax.rules.prox.constraints import Box, Projection
+from gdjax.rules.prox.sums import Summand, TermSum, scaled_term
 from gdjax.rules.prox.term import Constraint, Term
 from gdjax.rules.selection import Pinned, as_mask, filled, is_function
 from gdjax.rules.wrapper import Wrapper, total_penalty
@@ -26,15 +26,14 @@ class _Composite(Wrapper):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.term, Deferred) and not self.term.form.smooth:
+        if not self._in_gradient:
             super().check_term(self._own())
 
     def check_term(self, term: Term) -> None:
-        unknown = isinstance(self.term, Deferred)
-        super().check_term(term if unknown or self.term.form.smooth else Stack.of(self._own(), term))
+        super().check_term(term if self._in_gradient else TermSum.of(self._own(), term))
 
     def start(self, x: PyTree) -> PyTree:
-        if not jax.tree.leaves(Layer(self.term, self.only).part(x)):
+        if not jax.tree.leaves(Summand(self.term, self.only).part(x)):
             raise ValueError(
                 f"only={self.only!r:.200} marks no leaf that trains. Mark those for {self.term.name} True."
             )
@@ -43,13 +42,14 @@ class _Composite(Wrapper):
         return super().start(x)
 
     def inward(self, x: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, Tick]:
-        if not self.term.form.smooth:
-            return g, tick._replace(term=Stack.of(amplified(self._own(), tick.gain), tick.term))
-        pull = self._own().slope(x, jax.tree.map(jnp.zeros_like, g))
-        g = jax.tree.map(jnp.add, g, pull if tick.gain is None else tree_scale(tick.gain, pull))
+        if not self._in_gradient:
+            return g, tick._replace(term=TermSum.of(scaled_term(self._own(), tick.gain), tick.term))
         if tick.value is not None:
             tick = tick._replace(value=tick.value + self._value(x).astype(jnp.result_type(tick.value)))
-        return g, tick
+        if not self.term.properties.smooth:
+            return self._own().slope(x, g), tick
+        pull = self._own().slope(x, jax.tree.map(jnp.zeros_like, g))
+        return jax.tree.map(jnp.add, g, pull if tick.gain is None else tree_scale(tick.gain, pull)), tick
 
     def slope_under(self, x: PyTree, g: PyTree, term: Term | None) -> PyTree:
         g, tick = self.inward(x, g, Tick(jnp.zeros((), jnp.int32), term=term))
@@ -59,11 +59,30 @@ class _Composite(Wrapper):
         x = super().feasible(x)
         return filled(self._own().project(self.moving(x)), x)
 
+    @property
+    def _in_gradient(self) -> bool:
+        """Whether the term is added to the loss and its gradient, so that the rule inside never sees it."""
+        return isinstance(self.term, Deferred) or self.term.properties.smooth or self._orthantwise
+
+    @property
+    def _orthantwise(self) -> bool:
+        """Whether the rule is a search that takes the term only as a smooth function on one orthant at a time."""
+        properties = self.term.properties
+        return properties.piecewise and not properties.box and self.traits.searches and not takes(self.rule, self.term)
+
     def _own(self) -> Term:
-        return Stack.of(Layer(self.term, self.only))
+        return TermSum.of(Summand(self.term, self.only))
 
     def _value(self, x: PyTree) -> jax.Array:
         return jnp.asarray(self._own().value(self.moving(x)))
+
+
+def takes(rule: Rule, term: Term) -> bool:
+    try:
+        rule.check_term(term)
+    except ValueError:
+        return False
+    return True
 
 
 def _as_constraint(name: str, term: Any) -> Term:
@@ -87,7 +106,7 @@ def _as_penalty(name: str, term: Any) -> Term:
 
 
 class Constrained(_Composite):
-    """Keeps the parameters, or the leaves that `only` marks True, in a convex set.
+    """Keeps the parameters, or the leaves that `only` marks True, in a set.
 
     For gradient descent this is x <- project(x - lr * g) (Goldstein 1964). Other rules project in their own metric,
     so they settle at the true constrained optimum; a rule that cannot is refused.
@@ -118,6 +137,15 @@ class Penalized(_Composite):
     """
 
     term: Term = field(convert=_as_penalty)
+
+    def step(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:
+        if self._orthantwise:
+            # The next trial keeps to the orthant of a new point, or of the rejected trial (Andrew and Gao 2007).
+            own, last = self._own(), self.answer(x, memory)
+            new, old = own.piece(x, own.slope(x, g)), own.piece(last, tree_sub(last, x))
+            lo, hi = tree_where(self.accepts(x, memory, g, tick), new, old)
+            tick = tick._replace(term=TermSum.of(Box().replace(lo=lo, hi=hi), tick.term))
+        return super().step(x, memory, g, tick)
 
     def penalty(self, x: PyTree) -> Any:
         return total_penalty([self._value(x), super().penalty(x)])

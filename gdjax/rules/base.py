@@ -256,8 +256,8 @@ class PlainRule(Rule):
         return tick.term.confine(x, slope, moved), memory
 
     def check_term(self, term: Term) -> None:
-        if not term.form.piecewise:
-            other = "Adam, Momentum" if term.form.weighted else "Momentum"
+        if not term.properties.piecewise:
+            other = "Adam, Momentum" if term.properties.weighted else "Momentum"
             raise ValueError(
                 f"{type(self).__name__} cannot be combined with {term.name}: its step is no known multiple of the "
                 f"gradient, so the pair would settle away from the optimum. Use {other} or FastGradient."

@@ -91,7 +91,7 @@ class ElementwiseRule(PlainRule):
     def check_term(self, term: Term) -> None:
         if not self._strides:
             super().check_term(term)
-        elif not (self.even or term.form.weighted):
+        elif not (self.even or term.properties.weighted):
             raise ValueError(
                 f"{type(self).__name__} cannot be combined with {term.name}, which takes one step size for all "
                 "entries: the pair would settle away from the optimum. Use GradientDescent, Momentum or FastGradient."

@@ -139,7 +139,7 @@ def _as_leaf_flag(name: str, flag: Any) -> bool:
     if isinstance(flag, jax.core.Tracer) or np.ndim(flag) or np.asarray(flag).dtype != bool:
         raise TypeError(
             f"{name} takes one fixed True or False for a whole array, but holds {flag!r:.80}. For single entries, "
-            "split the array, or use a Box with equal bounds or an array of penalty weights."
+            "give Frozen the array itself, or use an array of bounds or of penalty weights."
         )
     return bool(flag)
 

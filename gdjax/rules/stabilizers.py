@@ -21,7 +21,7 @@ from gdjax.pytree import (
     tree_where,
 )
 from gdjax.rules.base import Rule, Tick, Traits
-from gdjax.rules.prox.stack import amplified
+from gdjax.rules.prox.sums import scaled_term
 from gdjax.rules.wrapper import Wrapper, innermost_name, traits_of
 
 
@@ -67,7 +67,7 @@ class Clipped(_Stabilizer):
         clips = jnp.sqrt(square) > limit
         factor = jnp.where(clips, limit, 1) / jnp.sqrt(jnp.where(clips, square, 1))
         gain = factor if tick.gain is None else tree_scale(tick.gain, factor)
-        return tree_scale(factor, g), tick._replace(term=amplified(tick.term, factor), gain=gain)
+        return tree_scale(factor, g), tick._replace(term=scaled_term(tick.term, factor), gain=gain)
 
 
 class Average(NamedTuple):

@@ -184,7 +184,10 @@ ADAM, PAIR = gd.Adam(0.1), {"a": np.ones(2), "b": np.ones(3)}
         (lambda: gd.Averaged(gd.Armijo()), "cannot wrap Armijo"),
         (lambda: gd.Grouped({0: gd.Polyak(0)}, 0), "cannot hold Polyak"),
         (lambda: gd.Constrained(gd.Frozen(ADAM, {"a": True}), gd.Ball()), "inside Frozen"),
-        (lambda: gd.Frozen(ADAM, {"a": np.array([True, False])}), "one fixed True or False for a whole array"),
+        (
+            lambda: gd.Penalized(ADAM, gd.L1(1), {"a": np.array([True, False])}),
+            "one fixed True or False for a whole array",
+        ),
         (lambda: gd.Frozen(ADAM, True).init(PAIR), "leaves nothing to train"),
         (lambda: gd.Frozen(ADAM, {"c": True}).init(PAIR), r"mask has the entries \['c'\]"),
         (lambda: gd.Grouped({0: ADAM}, {"a": 0}).init(PAIR), r"params\['b'\] has no label"),

@@ -74,11 +74,11 @@ class Backtracking(Rule):
         return Traits(needs_value=True, searches=True, elementwise=True)
 
     def check_term(self, term: Term) -> None:
-        if not term.form.box:
+        if not term.properties.box:
             raise ValueError(
                 f"{type(self).__name__} cannot be combined with {term.name}: its steps mix the parameters, so a "
-                "proximal map after them would solve another problem. It takes a Box; for the rest use Armijo or "
-                "FastGradient."
+                "proximal map after them would solve another problem. It takes a Box, L1 or ElasticNet; for the rest "
+                "use Armijo or FastGradient."
             )
 
     def start(self, x: PyTree) -> Search:

@@ -28,7 +28,7 @@ class Polyak(Rule):
         return Traits(needs_value=True, elementwise=True)
 
     def check_term(self, term: Term) -> None:
-        if not term.form.box:
+        if not term.properties.box:
             raise ValueError(
                 f"Polyak cannot be combined with {term.name}: the gradient does not vanish at such an optimum, so "
                 "the steps would die out before they reach it. It takes a Box; for the rest use Armijo."

@@ -107,7 +107,7 @@ def test_rings_that_turn_apart_under_vmap():
 def test_refusals():
     with pytest.raises(ValueError, match="history must be at least 1"):
         gd.LBFGS(history=0)
-    with pytest.raises(ValueError, match="LBFGS cannot be combined with L1"):
-        gd.Penalized(gd.LBFGS(), gd.L1(1))
+    with pytest.raises(ValueError, match="LBFGS cannot be combined with Ball"):
+        gd.Constrained(gd.LBFGS(), gd.Ball(1))
     with pytest.raises(TypeError, match="value=loss"):
         gd.LBFGS().update(1.0, gd.LBFGS().init(1.0), 1.0)

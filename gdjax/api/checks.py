@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import difflib
+import functools
+import inspect
 import itertools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -23,6 +26,44 @@ from gdjax.run.status import Status
 
 IDLE_AT_ZERO, IDLE_AT_FLOOR = 0.1, 0.5  # shares of the budget that may follow a schedule's end without a warning
 CHECKED_RUNS = 1024  # the most runs of one job whose schedules are read
+USER = 4  # the stack level of the user's call, seen from a check
+
+# What to write in place of the keywords of SciPy's minimize, least_squares and curve_fit, and of the other entry point.
+INSTEAD = {
+    "fun f func": "Pass the loss first, or as loss=. For residuals, pass gd.SumOfSquares(residuals).",
+    "x0 p0": "Pass the start second, or as start=.",
+    "method solver optimizer": "Pass a rule third, or as rule=: gd.LBFGS(), gd.Newton(), gd.Adam(1e-3) and so on.",
+    "jac hess hessp fprime": "JAX finds the derivatives of the loss. To give your own, use jax.custom_jvp.",
+    "bounds": "Pass constraints=[gd.Box(lo, hi)].",
+    "tol gtol ftol xtol": "The default stop needs none. To set one, pass stop=gd.GradNorm(tol) or gd.StepSize(tol).",
+    "options": "Its entries are keywords here: steps= for maxiter, stop= for tolerances and progress= for disp.",
+    "maxiter max_iter max_steps maxfev maxfun max_nfev": "The budget is steps= or epochs=.",
+    "disp verbose": "Pass progress=True for a bar, or callback= to watch, and print the result.",
+    "xdata ydata": "Pass data=(x, y), and gd.SumOfSquares(lambda params, data: f(data[0], *params) - data[1]).",
+    "sigma absolute_sigma": "Divide the residuals by sigma. For error bars, see gd.analysis.uncertainty.",
+    "x_scale": "The default rules do not depend on the parameters' units, so leave it out.",
+    "kwargs": "Pass the loss's keywords as a dict, args=.",
+    "lr learning_rate": "A rate belongs to its rule, as in gd.Adam(1e-3).",
+    "seeds prune search width": "It is a keyword of sweep.",
+    "diff": "It is a keyword of minimize.",
+}
+P, T = ParamSpec("P"), TypeVar("T")
+
+
+def explains_keywords(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes the error for an unknown keyword say what to write instead."""
+    known = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **keywords: P.kwargs) -> T:
+        for name in keywords:
+            if name not in known:
+                hints = [hint for names, hint in INSTEAD.items() if name in names.split()]
+                hints += [f"Did you mean {close}=?" for close in difflib.get_close_matches(name, known, 1)]
+                raise TypeError(" ".join([f"{function.__name__} has no keyword {name!r}.", *hints[:1]]))
+        return function(*args, **keywords)
+
+    return checked
 
 
 def check_flags(arguments: Mapping[str, Any]) -> None:
@@ -41,13 +82,13 @@ def check_call(calls: Sequence[Keywords], jobs: Sequence[Job]) -> None:
         if isinstance(calls[0]["data"], Batches):
             raise ValueError("sampling='replacement' cannot act on data that yields its own batches. Leave it out.")
         if all(call["batch_size"] is None for call in calls):
-            warnings.warn("sampling has no effect without batch_size: every step uses all the rows.", stacklevel=3)
+            warnings.warn("sampling has no effect without batch_size: every step uses all the rows.", stacklevel=USER)
     checks = any(job.problem.stop or job.problem.config.needs for job in jobs)
     if not checks and any(call["check_every"] is not None for call in calls):
         warnings.warn(
             "check_every has no effect: there is no stop criterion but time, and keep is 'last'. Pass stop= or keep=, "
             "or use record_every to space the history.",
-            stacklevel=3,
+            stacklevel=USER,
         )
     for job in jobs:
         if statistics := job.problem.config.partition.running_statistics():
@@ -56,7 +97,7 @@ def check_call(calls: Sequence[Keywords], jobs: Sequence[Job]) -> None:
                 "and what the loss writes to them is dropped, so they come back unchanged and will not suit the "
                 "trained weights. Use layer or group normalization, or a rule in your own loop. If they are meant "
                 "to stay fixed, let the loss close over them.",
-                stacklevel=3,
+                stacklevel=USER,
             )
             break
 
@@ -75,7 +116,7 @@ def warn_of_unused_seed(call: Keywords, jobs: Sequence[Job]) -> None:
         warnings.warn(
             "Nothing is random, so every seed gives the same run. Make the start a function that draws from its key "
             f"with jax.random, use minibatches or has_key=True, or leave out {'seeds' if swept else 'seed'}.",
-            stacklevel=3,
+            stacklevel=USER,
         )
 
 
@@ -111,6 +152,6 @@ def warn_of_ended_schedules(jobs: Sequence[Job], results: Sequence[Result] = ())
                     f"A learning rate's schedule ends at step {end.step:,} and stays at {end.rate:.3g}, but the budget "
                     f"is {job.budget:,} steps{made}. A schedule counts steps, not epochs: make it span {last + 1:,}. "
                     "A WarmupCosine without steps does.",
-                    stacklevel=3,
+                    stacklevel=USER,
                 )
                 return

@@ -8,7 +8,14 @@ from typing import Any
 
 from jax import Array
 
-from gdjax.api.checks import check_call, check_flags, check_traced, warn_of_ended_schedules, warn_of_unused_seed
+from gdjax.api.checks import (
+    check_call,
+    check_flags,
+    check_traced,
+    explains_keywords,
+    warn_of_ended_schedules,
+    warn_of_unused_seed,
+)
 from gdjax.api.placement import prepared_under, solo_group, solved_whole
 from gdjax.api.traced import minimize_traced
 from gdjax.core.unstable import is_tracing
@@ -27,6 +34,7 @@ from gdjax.run.stopping import Criterion
 from gdjax.storage.checkpoint import Checkpoint
 
 
+@explains_keywords
 def minimize(
     loss: Callable[..., Any],
     start: PyTree,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from gdjax.api.checks import check_call, check_flags, warn_of_ended_schedules, warn_of_unused_seed
+from gdjax.api.checks import check_call, check_flags, explains_keywords, warn_of_ended_schedules, warn_of_unused_seed
 from gdjax.api.placement import gathered
 from gdjax.core.unstable import is_tracing
 from gdjax.engine.group import RunGroup
@@ -30,6 +30,7 @@ from gdjax.search.halving import HalvingState, SuccessiveHalving, rule_families
 from gdjax.storage.checkpoint import Checkpoint
 
 
+@explains_keywords
 def sweep(
     loss: Callable[..., Any] | Axis,
     start: PyTree,

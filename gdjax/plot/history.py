@@ -8,7 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from gdjax.plot import canvas
-from gdjax.plot.pivot import Names, checked, line_axes, line_label, others, pivot, value_label
+from gdjax.plot.pivot import checked, line_axes, line_label, others, pivot, value_label
+from gdjax.prepare.call import one_of
+from gdjax.prepare.coordinates import Names
 from gdjax.results.runs import Runs
 from gdjax.results.table import require_recorded
 from gdjax.run.result import Result
@@ -26,13 +28,16 @@ def curves(
     *,
     over: Names = "seed",
     label: str | None = None,
+    x: str = "step",
 ) -> Axes:
     """A recorded value against the step, for one `Result` or a table. `label` goes before each line's own.
 
     Each line is the median over `over`, in a band that holds the middle 80% of the runs. There is one for each value
     of `by`, at the best value of any other axis. A run that finished early keeps its last value in the median, and
     one that failed leaves it at a cross. The default is the loss, and for a `Result` its `val_loss` too.
+    For a table, `x="epoch"` counts passes over the data in place of steps, so that batch sizes compare.
     """
+    one_of("x", x, ("step",) if isinstance(runs, Result) else ("step", "epoch"))
     if metric == "params":
         raise ValueError("curves draws numbers. For the parameters' path, use gd.plot.paths.")
     beside, metric, heading = ["val_loss"] * (metric is None), metric or "loss", None
@@ -61,7 +66,7 @@ def curves(
             own = runs[table.of_run == entry]
             words = filter(None, [label and canvas.literal(label), line_label(runs.coords, table.run[entry], lines)])
             style = {"color": colour, "label": ", ".join(words) or None if number in named else None}
-            drawn.append(_draw_band(ax, own.curve("step"), own.curve(metric), own.status >= Status.DIVERGED, style))
+            drawn.append(_draw_band(ax, own.curve(x), own.curve(metric), own.status >= Status.DIVERGED, style))
         if len(entries) < len(table.run):
             share = f"{count} of {len(order):,}"
             ax.set_title(
@@ -70,7 +75,7 @@ def curves(
         if len(named) < count:
             heading = f"{len(named)} of {count} lines"
     _fit_height(ax, np.array([first for first, _ in drawn]), np.concatenate([line for _, line in drawn]))
-    ax.set(xlabel="step", ylabel=ylabel)
+    ax.set(xlabel=x, ylabel=ylabel)
     canvas.add_legend(ax, rows_of_crosses=1, title=heading, title_fontsize="small")
     return ax
 

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gdjax.plot.canvas import LEGEND_ENTRIES, literal
-from gdjax.prepare.coordinates import Coordinates
+from gdjax.prepare.coordinates import Coordinates, Names, as_names
 from gdjax.results.runs import Runs
 from gdjax.results.wording import format_labels
 from gdjax.run.metrics import ranking_metric
 from gdjax.run.status import Status
 from gdjax.search.ranking import comparable_metric, costs_of, standings
-
-Names: TypeAlias = str | Sequence[str] | None
 
 
 class Pivot(NamedTuple):
@@ -69,7 +67,7 @@ def others(coords: Coordinates, taken: Sequence[str], over: Names) -> list[str]:
 def line_axes(coords: Coordinates, by: Names, free: list[str]) -> list[str]:
     """The axes that get a line for each value: by default all that are free, or if too many the categorical ones."""
     if by is not None:
-        return [by] if isinstance(by, str) else list(by)
+        return as_names(by)
     few = len(np.unique(coords.families(free))) <= LEGEND_ENTRIES
     return free if few else [name for name in coords.kinds() if name in free] or free
 

@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 
 from gdjax.plot import canvas
-from gdjax.plot.pivot import Names, Pivot, checked, line_axes, line_label, others, pivot, value_label
-from gdjax.prepare.coordinates import ABSENT
+from gdjax.plot.pivot import Pivot, checked, line_axes, line_label, others, pivot, value_label
+from gdjax.prepare.coordinates import ABSENT, Names
 from gdjax.results.runs import Runs
 
 MAX_LINES, MAX_CELLS = 64, 10_000_000

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from gdjax.prepare.rivals import rival_dims
 from gdjax.run.job import Job, dims_of
 
 ABSENT = -1  # the code of a run that an axis does not apply to
+Names: TypeAlias = str | Sequence[str] | None  # of axes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -126,9 +127,9 @@ class Coordinates(Mapping[str, np.ndarray]):
         labels, codes = ({name: pair[side] for name, pair in levels.items()} for side in (0, 1))
         return dataclasses.replace(self, labels=labels, codes=codes).groups(names)
 
-    def named(self, names: str | Iterable[str] | None) -> list[str]:
+    def named(self, names: Names) -> list[str]:
         """The axes that `names` mean, with those that move with them. "seed" may be missing."""
-        wanted = [names] if isinstance(names, str) else list(names or ())
+        wanted = as_names(names)
         for name in wanted:
             if name != "seed" and name not in self.dims and name not in self.dims.values():
                 raise ValueError(f"There is no axis {name!r}, only {', '.join(map(repr, self))}.")
@@ -159,6 +160,10 @@ class Coordinates(Mapping[str, np.ndarray]):
     def _require(self, name: str) -> None:
         if name not in self.labels:
             raise KeyError(f"There is no axis {name!r}, only {', '.join(map(repr, self))}.")
+
+
+def as_names(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
 
 
 def _is_numbered(axis: Axis) -> bool:

@@ -35,10 +35,13 @@ class Part(NamedTuple):
     spacing: Spacing
     limits: np.ndarray  # for each run: where it was stopped from outside, or else the budget
     rows: np.ndarray | None = None  # of the job, for each run; None if they are all here, in order
+    steps_per_epoch: int = 0  # or 0 if there is no data
 
     @classmethod
     def of(cls, group: RunGroup, result: Result) -> Part:
-        return cls(result, group.plan, group.spacing, np.where(group.status == RUNNING, group.clock, group.job.budget))
+        problem, limits = group.job.problem, np.where(group.status == RUNNING, group.clock, group.job.budget)
+        epoch = problem.config.sampler.steps_per_epoch if problem.config.sampler else int(problem.data is not None)
+        return cls(result, group.plan, group.spacing, limits, None, epoch)
 
     def in_job(self, rows: Any) -> Any:
         return rows if self.rows is None else self.rows[rows]

@@ -15,7 +15,7 @@ from gdjax.results.minima.finding import find_minima
 from gdjax.results.minima.listing import Minima
 from gdjax.results.replay import replay
 from gdjax.results.saving import load_table, save_table
-from gdjax.results.summary import summary_html, summary_lines
+from gdjax.results.summary import summary_html, summary_text
 from gdjax.results.table import Table, one_result
 from gdjax.run.result import Result
 from gdjax.storage.archive import FilePath
@@ -28,7 +28,7 @@ class Runs(Table):
     """A flat table with one entry a run. `runs[i]` is a `Result`, and the other columns are NumPy arrays."""
 
     def __repr__(self) -> str:
-        return "\n  ".join(summary_lines(self))
+        return summary_text(self)
 
     def _repr_html_(self) -> str:
         return summary_html(self)

@@ -55,7 +55,7 @@ def _stored(part: Part, rows: np.ndarray) -> StoredPart:
     whole = len(rows) == len(part.result.loss)
     in_job = None if whole and part.rows is None else part.in_job(rows)
     result = part.result if whole else rows_at(part.result, rows)
-    return StoredPart(result, part.plan, part.spacing, part.limits[rows], in_job)
+    return StoredPart(result, part.plan, part.spacing, part.limits[rows], in_job, part.steps_per_epoch)
 
 
 def _templates_of(like: Any) -> list[Template]:

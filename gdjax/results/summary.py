@@ -16,32 +16,44 @@ from gdjax.search.ranking import Standings, costs_of, objective_axis
 from gdjax.search.ranking import standings as standings_of
 
 FAMILIES = 6  # kinds of run whose failures are described one by one, at most
-LEADERS = 5  # settings in a notebook's table
+LEADERS = 5  # settings in the leaderboard
 NAMED = 5  # data sets that are listed for one ending
 SELDOM = 3  # runs that reach the best minimum, below which a lower one may well have been missed
 
 
-def summary_lines(table: Table) -> list[str]:
+def summary_text(table: Table) -> str:
+    """The summary, and below it the leading settings."""
+    rows = _leaderboard(table)
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    board = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n  ".join(_lines(table) + board)
+
+
+def summary_html(table: Table) -> str:
+    return html_report(_lines(table), _leaderboard(table))
+
+
+def _lines(table: Table) -> list[str]:
     if not len(table):
         return ["0 runs"]
     shape = _shape(table.coords)
-    title = f"{counted(len(table), 'run')}{': ' * bool(shape)}{shape}, {_duration(table.seconds)}"
+    title = f"{counted(len(table), 'run')}{': ' if shape else ''}{shape}, {_duration(table.seconds)}"
     endings = (f"{count:,} {status.words}{_which(table, status)}" for status, count in table.counts.items())
     return [title, ", ".join(endings), *_verdict(table), *table._notes]
 
 
-def summary_html(table: Table) -> str:
-    """The summary, and below it the leading settings."""
+def _leaderboard(table: Table) -> list[list[str]]:
+    """A head and a row for each leading setting; or nothing, unless at least two settings can be ranked."""
     metric, over = ranking_metric(None, table.signs), _averaged(table.coords)
     names = [name for name in table.coords.varying() if name not in over]
-    if not names or objective_axis(table.coords, over, metric):
-        return html_report(summary_lines(table), [])
+    if table.coords.restarts.issuperset(names) or objective_axis(table.coords, over, metric):
+        return []
     standings, rows = table.standings(metric, over), [[*names, metric, "runs", "failed"]]
     for setting in standings.order[:LEADERS]:
         labels, size = table.coords.at(standings.first_run[setting]), int((standings.setting == setting).sum())
         cells = [format_value(labels.get(name, "")) for name in names]
         rows.append([*cells, _score(standings, setting), f"{size:,}", f"{round(standings.failed[setting] * size):,}"])
-    return html_report(summary_lines(table), rows if len(rows) > 1 else [])
+    return rows if len(standings.order) > 1 else []
 
 
 def _shape(coords: Coordinates) -> str:

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from gdjax.compile.mapping import at_rows
-from gdjax.prepare.coordinates import Coordinates
-from gdjax.pytree import PyTree
+from gdjax.prepare.coordinates import Coordinates, Names, as_names
+from gdjax.pytree import PyTree, as_count
 from gdjax.results.replay import Part, Recipe
 from gdjax.results.wording import counted
 from gdjax.run.job import Job
@@ -106,7 +106,12 @@ class Table:
         return list(self._parts[0].result.history)
 
     def curve(self, name: str) -> PyTree:
-        """One entry of `history`, without gathering the others."""
+        """One entry of `history`, without gathering the others; or "epoch", the steps in passes over the data."""
+        if name == "epoch" and name not in self.recorded:
+            steps_per_epoch = np.repeat([part.steps_per_epoch for part in self._parts], np.diff(self._starts))
+            if not steps_per_epoch[self._index].all():
+                raise ValueError("These runs have no epochs: they had no data, or were saved by gdjax 0.1.")
+            return self.curve("step") / steps_per_epoch[self._index, None]
         require_recorded(name, self.recorded)
         slots = max(part.result.history["step"].shape[1] for part in self._parts)
 
@@ -150,23 +155,45 @@ class Table:
             raise self._no_winner()
         return self[int(np.nanargmin(costs))]
 
-    def best_setting(self, metric: str | None = None, over: str | Sequence[str] = "seed") -> dict[str, Any]:
-        """The labels of the setting with the best mean over the axes `over`, among those that fail least often."""
-        table, averaged = self.standings(metric, over), self.coords.named(over)
-        if not len(table.order) and Status.PRUNED in self.counts and np.isfinite(self._costs(metric, averaged)).any():
-            raise ValueError(
-                f"Every setting had a run pruned. To prune settings whole, sweep with SuccessiveHalving(over={over!r})."
-            )
-        if not len(table.order):
-            raise self._no_winner()
-        winner = self.coords.at(table.first_run[table.order[0]])
-        return {name: label for name, label in winner.items() if name not in averaged}
+    def best_setting(self, metric: str | None = None, over: Names = "seed", *, by: Names = None) -> dict[Any, Any]:
+        """The labels of the setting with the best mean over the axes `over`, among those that fail least often.
 
-    def standings(self, metric: str | None = None, over: str | Sequence[str] = "seed") -> Standings:
-        """Every setting's mean cost, and their order. A cost is the metric, negated if higher is better."""
+        With `by`, it is a dict of those: one for each label on that axis, or each tuple of labels on those axes.
+        A label at which no setting can win has None.
+        """
+        table, leaders = self._leaders(1, metric, over, by)
+        averaged, winners = self.coords.named(over), map(self.coords.at, table.first_run[leaders])
+        settings = [{name: label for name, label in run.items() if name not in averaged} for run in winners]
+        if by is None:
+            return settings[0]
+
+        def key(run: int) -> Any:
+            labels = self.coords.at(run)
+            return labels.get(by) if isinstance(by, str) else tuple(map(labels.get, by))
+
+        firsts = np.unique(self.coords.families(as_names(by)), return_index=True)[1]
+        return dict.fromkeys(map(key, firsts)) | dict(zip(map(key, table.first_run[leaders]), settings))
+
+    def top(self, k: int = 1, metric: str | None = None, over: Names = "seed", *, by: Names = None) -> Self:
+        """The runs of the `k` best settings, best first; or with `by`, of the `k` best at each label of those axes.
+
+        Settings are ranked as by `best_setting`, so there may be fewer than `k` that can win.
+        """
+        table, leaders = self._leaders(as_count("k", k), metric, over, by)
+        place = np.full(len(table.mean), len(leaders))
+        place[leaders] = np.arange(len(leaders))
+        order = np.argsort(place[table.setting], kind="stable")
+        return self[order[: np.count_nonzero(place[table.setting] < len(leaders))]]
+
+    def standings(self, metric: str | None = None, over: Names = "seed", by: Names = None) -> Standings:
+        """Every setting's mean cost, and their order. A cost is the metric, negated if higher is better.
+
+        The order need mean nothing between settings that differ on the axes `by`.
+        """
         averaged = self.coords.named(over)
-        groups = self.coords.groups(name for name in self.coords if name not in averaged)
-        return standings(self._costs(metric, averaged), self.status == Status.PRUNED, groups)
+        groups = self.coords.groups(name for name in self.coords if name not in averaged or name in as_names(by))
+        costs = self._costs(metric, averaged + self.coords.named(by))
+        return standings(costs, self.status == Status.PRUNED, groups)
 
     def by_job(self, **again: Any) -> list[JobRuns]:
         """The runs with the jobs that made them, for analyses. A loaded table needs its functions and data `again`."""
@@ -186,6 +213,20 @@ class Table:
     def loaded(self) -> bool:
         """Whether the table came from a file, and so lacks its functions and data."""
         return not self._recipe.traced
+
+    def _leaders(self, count: int, metric: str | None, over: Names, by: Names) -> tuple[Standings, np.ndarray]:
+        """The standings, and the `count` best settings for each label of `by` in turn."""
+        table = self.standings(metric, over, by)
+        if not len(table.order) and Status.PRUNED in self.counts and (table.failed < 1).any():
+            raise ValueError(
+                f"Every setting had a run pruned. To prune settings whole, sweep with SuccessiveHalving(over={over!r})."
+            )
+        if not len(table.order):
+            raise self._no_winner()
+        family = self.coords.families(as_names(by))[table.first_run[table.order]]
+        grouped = np.argsort(family, kind="stable")
+        rank = np.arange(len(family)) - np.searchsorted(family[grouped], family[grouped])
+        return table, table.order[grouped[rank < count]]
 
     def _costs(self, metric: str | None, over: Sequence[str]) -> np.ndarray:
         if not len(self):

@@ -30,6 +30,7 @@ class StoredPart(NamedTuple):
     spacing: Spacing
     limits: np.ndarray  # the step that each run was allowed to reach
     rows: np.ndarray | None  # of the job, for each run; None if they are all here, in order
+    steps_per_epoch: int  # or 0 if there is no data
 
 
 class StoredTable(NamedTuple):
@@ -132,6 +133,7 @@ def _encoded(encode: Encoder, part: StoredPart) -> dict[str, Any]:
         "spacing": encode(part.spacing),
         "limits": encode(part.limits),
         "rows": encode(part.rows),
+        "steps_per_epoch": part.steps_per_epoch,
     }
 
 
@@ -140,4 +142,6 @@ def _decoded(decode: Decoder, part: dict[str, Any], templates: list[Template]) -
     remarks = Remarks(limits=part["remarks"]["limits"], note=part["remarks"]["note"])
     result = schema.record_from("Result", {k: decode(v) for k, v in part["result"].items()} | {"remarks": remarks})
     plan, spacing = schema.plan_from(part["plan"]), decode(part["spacing"])
-    return StoredPart(result, plan, spacing, decode(part["limits"]), decode(part["rows"]))
+    return StoredPart(
+        result, plan, spacing, decode(part["limits"]), decode(part["rows"]), part.get("steps_per_epoch", 0)
+    )

@@ -70,3 +70,13 @@ def test_what_is_true_anyway_is_accepted():
 def test_a_keyword_may_be_moot_for_some_values_of_an_axis():
     sizes = gd.Axis("batch_size", [None, 5])
     assert len(solve(gd.sweep, batch_size=sizes, sampling="replacement", check_every=2, key=key())) == 2
+
+
+@pytest.mark.parametrize("function", [gd.minimize, gd.sweep])
+@pytest.mark.parametrize(
+    ("keyword", "instead"),
+    [("x0", "start="), ("method", "rule="), ("bounds", "gd.Box"), ("maxiter", "steps="), ("batchsize", "batch_size=")],
+)
+def test_a_keyword_from_scipy_or_a_misspelt_one_names_ours(function, keyword, instead):
+    with pytest.raises(TypeError, match=f"no keyword '{keyword}'.*{instead}"):
+        function(squares, **{keyword: 1})

@@ -17,7 +17,9 @@ RATES = [0.01, 0.03, 0.1, 0.3, 3, 10]
 
 
 def lines(runs):
-    return [line.strip() for line in re.sub(r", [\d.]+ s\n", "\n", str(runs), count=1).splitlines()]
+    """The summary, without its time and its leaderboard."""
+    text = re.sub(r", [\d.]+ s\n", "\n", str(runs), count=1)
+    return [line.strip() for line in text.splitlines() if not line.startswith("    ")]
 
 
 @pytest.fixture(scope="module")
@@ -122,3 +124,28 @@ def test_a_frame_of_histories_has_only_the_steps_that_were_reached():
 def test_importing_gdjax_loads_no_optional_library():
     code = "import sys, gdjax; print([m for m in ('pandas', 'matplotlib', 'scipy.stats') if m in sys.modules])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_the_leaderboard_and_the_leading_settings(runs):
+    head, first, second, *rest = [line.split() for line in str(runs).splitlines() if line.startswith("    ")]
+    assert head == ["rule", "lr", "loss", "runs", "failed"] and len(rest) == 3
+    assert (first[:2], second[:2], first[-2:]) == (["gd", "0.3"], ["gd", "0.1"], ["3", "0"])
+    assert runs.top(2).coords["lr"].tolist() == [0.3] * 3 + [0.1] * 3
+    assert len(runs.top(100)) == 21 and runs.top(1, over=())[0].coords == runs.best().coords
+    best = runs.best_setting(by="rule")
+    assert best == {"gd": {"rule": "gd", "lr": 0.3}, ODD: {"rule": ODD, "lr": 0.02}, "fixed": {"rule": "fixed"}}
+    assert runs.top(2, by="rule").sel(seed=0).coords["lr"][:4].tolist() == [0.3, 0.1, 0.02, 0.01]
+    assert runs.sel(rule="gd").best_setting(by=["rule", "lr"])["gd", 10] is None
+    assert runs.best_setting(by="seed")[2] == {"rule": "gd", "lr": 0.3}
+
+
+def test_the_best_rate_for_each_objective_and_curves_by_epoch(tmp_path):
+    rule, size = gd.GradientDescent(gd.Axis("lr", [0.1, 0.5, 1])), gd.Axis("size", [2, 6])
+    options = {"data": np.zeros(6), "batch_size": size, "sampling": "ordered", "epochs": 2, "record_every": 1}
+    runs = gd.sweep(lambda x, rows, c: c * x * x, 1.0, rule, args={"c": gd.Axis("c", [1.0, 5.0])}, stop=(), **options)
+    assert {c: best["lr"] for c, best in runs.best_setting(by="c").items()} == {1: 0.5, 5: 0.1}
+    runs.save(tmp_path / "runs")
+    finished = gd.load(tmp_path / "runs").sel(lr=0.1, c=1)
+    np.testing.assert_allclose(finished.curve("epoch"), [np.arange(7) / 3, [0, 1, 2, *[np.nan] * 4]], rtol=1e-6)
+    ax = gd.plot.curves(finished, x="epoch")
+    assert ax.get_xlabel() == "epoch" and [line.get_xdata()[-1] for line in ax.lines] == [2, 2]

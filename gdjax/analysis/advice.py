@@ -1,4 +1,4 @@
-"""One report that joins the probes into advice on rate, momentum and batch size."""
+"""One report that joins the measurements into advice on rate, momentum and batch size."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any, Unpack
 import numpy as np
 from jax import Array
 
-from gdjax.analysis.chords import CHORDS, Convexity, probe_convexity
+from gdjax.analysis.chords import CHORDS, Convexity, measure_convexity
 from gdjax.analysis.cost import StepCost, measure_cost
+from gdjax.analysis.flat_loss import FlatLoss, Options, generator
 from gdjax.analysis.lanczos import BLOCK, extremes
 from gdjax.analysis.noise import DRAWS, GradientNoise, measure_noise
 from gdjax.analysis.rates import RateFit, fit_rate
 from gdjax.analysis.spectrum import TOLERANCE, Curvature, measure_curvature
-from gdjax.analysis.surface import Options, Surface, generator
 from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree
 from gdjax.rules import FastGradient, GradientDescent, Momentum, Nesterov, Rule
@@ -56,16 +56,16 @@ def report(
     minimum: float = 0.0,
     **options: Unpack[Options],
 ) -> Report:
-    """Runs every probe at `params` and advises a rule and batch size. Print it.
+    """Makes every measurement at `params` and advises a rule and batch size. Print it.
 
     It costs up to about a thousand passes over the data, so give it a sample of a large set. With a `history` and the
     loss's `minimum`, it also fits the rate so far.
     """
     rate = None if history is None else fit_rate(history, minimum)
-    surface, rng = Surface.of(loss, params, data, options), generator(key)
-    noise = measure_noise(surface, rng, None, "replacement", DRAWS) if surface.rows else None
-    curvature = measure_curvature(surface, rng, TOLERANCE, PRODUCTS)
-    convexity = probe_convexity(surface, rng, None, CHORDS // 4)
+    flat, rng = FlatLoss.of(loss, params, data, options), generator(key)
+    noise = measure_noise(flat, rng, None, "replacement", DRAWS) if flat.rows else None
+    curvature = measure_curvature(flat, rng, TOLERANCE, PRODUCTS)
+    convexity = measure_convexity(flat, rng, None, CHORDS // 4)
     batch_size, reasons = _batch_size(noise)
     convex, rule = convexity.witness is None and not curvature.negative, None
     if math.isinf(curvature.max_rate):
@@ -74,7 +74,7 @@ def report(
         rule, why = _full_batch_rule(curvature, convex)
         reasons += [why]
     else:
-        sharpest = max(curvature.largest, _batch_curvature(surface, rng, batch_size))
+        sharpest = max(curvature.largest, _batch_curvature(flat, rng, batch_size))
         rule = GradientDescent(_rounded_down(1 / (sharpest * (1 + noise.critical_batch_size / batch_size))))
         reasons += ["the rate is 1 / L for the sharpest batch seen, less the share of the gradient that is noise"]
         reasons += ["momentum adds little to noisy steps: with beta=0.9, start from a tenth of this rate"]
@@ -83,7 +83,7 @@ def report(
         reasons += ["curvature will change along the way, and other starts may end lower: sweep rates and seeds"]
     elif 1e4 < curvature.condition < math.inf:
         reasons += ["the condition number is large: standardize the features, or use LBFGS()"]
-    cost = measure_cost(surface, rule or GradientDescent(0.1), batch_size or surface.rows)
+    cost = measure_cost(flat, rule or GradientDescent(0.1), batch_size or flat.rows)
     return Report(curvature, convexity, noise, cost, rate, rule, batch_size, tuple(reasons))
 
 
@@ -116,11 +116,11 @@ def _full_batch_rule(curvature: Curvature, convex: bool) -> tuple[Rule, str]:
     return Nesterov(lr, beta=1 - _rounded_down(2 / (root + 1))), why
 
 
-def _batch_curvature(surface: Surface, rng: np.random.Generator, size: int) -> float:
+def _batch_curvature(flat: FlatLoss, rng: np.random.Generator, size: int) -> float:
     """The largest curvature among a few batches. It exceeds the whole loss's, and is what a step must survive."""
-    batches = (surface.on_rows(rng.choice(surface.rows, size)) for _ in range(8))
-    start, eps = rng.standard_normal(surface.x.size), surface.partition.eps
-    return max(extremes(batch.hessian_at(surface.x), start, eps, 0, BLOCK).values[1] for batch in batches)
+    batches = (flat.on_rows(rng.choice(flat.rows, size)) for _ in range(8))
+    start, eps = rng.standard_normal(flat.x.size), flat.partition.eps
+    return max(extremes(batch.hessian_at(flat.x), start, eps, 0, BLOCK).values[1] for batch in batches)
 
 
 def _rounded_down(value: float) -> float:

@@ -9,8 +9,8 @@ from typing import Any, NoReturn, Unpack
 import numpy as np
 from jax import Array
 
+from gdjax.analysis.flat_loss import FlatLoss, Options, generator
 from gdjax.analysis.lanczos import BLOCK, NotFinite, extremes, lowest_direction
-from gdjax.analysis.surface import Options, Surface, generator
 from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree, as_count, as_number
 
@@ -67,30 +67,32 @@ def convexity(
     """
     if radius is not None:
         radius = float(as_number("radius", radius, lambda v: (v > 0) & (v < np.inf), "finite and above 0"))
-    return probe_convexity(Surface.of(loss, params, data, options), generator(key), radius, as_count("chords", chords))
+    return measure_convexity(
+        FlatLoss.of(loss, params, data, options), generator(key), radius, as_count("chords", chords)
+    )
 
 
-def probe_convexity(surface: Surface, rng: np.random.Generator, radius: float | None, count: int) -> Convexity:
-    surface.finite_gradient()
-    x, tried = surface.x.astype(float), 0
+def measure_convexity(flat: FlatLoss, rng: np.random.Generator, radius: float | None, count: int) -> Convexity:
+    flat.finite_gradient()
+    x, tried = flat.x.astype(float), 0
     radius = 2 * max(1.0, float(np.sqrt(np.mean(x * x)))) if radius is None else radius
     # A loss near 0 is often a difference of larger numbers, whose rounding its own size does not show.
-    nearby = [surface.evaluate(x + radius * rng.standard_normal(x.size))[0] for _ in range(5)]
+    nearby = [flat.evaluate(x + radius * rng.standard_normal(x.size))[0] for _ in range(5)]
     usual = min((abs(value) for value in nearby if np.isfinite(value)), default=0.0)
-    for middle, half in _candidates(surface, rng, radius, count):
-        excess = _bulge(surface, middle, half, usual)
+    for middle, half in _candidates(flat, rng, radius, count):
+        excess = _bulge(flat, middle, half, usual)
         tried += int(np.isfinite(excess))
         if excess > 0:
-            a, b, middle = (surface.params_at(middle + side * half) for side in (-1, 1, 0))
+            a, b, middle = (flat.params_at(middle + side * half) for side in (-1, 1, 0))
             return Convexity(Witness(a, b, middle, excess), tried, radius)
     return Convexity(None, tried, radius)
 
 
 def _candidates(
-    surface: Surface, rng: np.random.Generator, radius: float, count: int
+    flat: FlatLoss, rng: np.random.Generator, radius: float, count: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Chords, each as its middle and half its length."""
-    x, eps = surface.x.astype(float), surface.partition.eps
+    x, eps = flat.x.astype(float), flat.partition.eps
 
     def offset(scale: float) -> np.ndarray:
         return scale * radius * rng.standard_normal(x.size)
@@ -98,7 +100,7 @@ def _candidates(
     for scale in 100 ** -(rng.random(count) ** 2):
         yield x + offset(scale), offset(scale * rng.random())
     for centre in (x + offset(scale) for scale in (0, 0.1, 1)):
-        product, start = surface.hessian_at(centre), rng.standard_normal(x.size)
+        product, start = flat.hessian_at(centre), rng.standard_normal(x.size)
         try:
             ends = extremes(product, start, eps, 0.1, 3 * BLOCK)
         except NotFinite:
@@ -108,14 +110,14 @@ def _candidates(
             yield from ((centre, length * direction) for length in radius * np.geomspace(4, 1e-4, 16))
 
 
-def _bulge(surface: Surface, middle: np.ndarray, half: np.ndarray, usual: float) -> float:
+def _bulge(flat: FlatLoss, middle: np.ndarray, half: np.ndarray, usual: float) -> float:
     """How far the loss is above the chord: 0 if rounding could explain it, and NaN if anything is not finite."""
     points = [middle + side * half for side in (-1, 0, 1)]
-    values, grads = zip(*map(surface.evaluate, points))
+    values, grads = zip(*map(flat.evaluate, points))
     if not all(np.isfinite(a).all() for a in values + grads):
         return np.nan
     excess = values[1] - (values[0] + values[2]) / 2
     rounding = usual + max(abs(v) + np.linalg.norm(g * p) for v, g, p in zip(values, grads, points))
     # Slopes round differently from values, and along a convex chord they never fall.
     falls = (np.diff([g @ half for g in grads]) < 0).any()
-    return excess if falls and excess > MARGIN * surface.partition.eps * rounding else 0.0
+    return excess if falls and excess > MARGIN * flat.partition.eps * rounding else 0.0

@@ -9,14 +9,17 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
-from gdjax.analysis.surface import Options, Surface
+from gdjax.analysis.flat_loss import FlatLoss, Options
 from gdjax.compile.options import COMPILER_OPTIONS
 from gdjax.core.tracing import equations, shape_of
 from gdjax.core.unstable import eval_jaxpr, jaxprs_in_params
 from gdjax.engine.mesh import without_mesh
-from gdjax.pytree import PyTree, as_count, flatten, unflatten
+from gdjax.prepare.functions import batch_like
+from gdjax.pytree import PyTree, as_count, tree_bytes
 from gdjax.rules import GradientDescent, Rule
 from gdjax.rules.optax_bridge import as_rule
+from gdjax.run.objective import Loss
+from gdjax.run.packing import packed_like, unpacked
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -56,28 +59,29 @@ def step_cost(
     """What one step costs: by default, a step of plain gradient descent on all the rows."""
     if batch_size is not None and data is None:
         raise ValueError("batch_size needs data to draw batches from.")
-    surface = Surface.of(loss, params, data, options)
-    rows = surface.rows if batch_size is None else min(as_count("batch_size", batch_size), surface.rows)
-    return measure_cost(surface, GradientDescent(0.1) if rule is None else as_rule(rule), rows)
+    flat = FlatLoss.of(loss, params, data, options)
+    rows = flat.rows if batch_size is None else min(as_count("batch_size", batch_size), flat.rows)
+    return measure_cost(flat, GradientDescent(0.1) if rule is None else as_rule(rule), rows)
 
 
-def measure_cost(surface: Surface, rule: Rule, rows: int) -> StepCost:
-    sheet = surface.sheet(rows)
+def measure_cost(flat: FlatLoss, rule: Rule, rows: int) -> StepCost:
+    problem = (flat.solved_with(batch_size=rows) if rows < flat.rows else flat).job.problem
 
-    def step(arrays: list[Any], x: PyTree, state: Any, batch: PyTree) -> tuple[PyTree, Any]:
-        value, grad = jax.tree.structure(sheet).unflatten(arrays).value_and_grad(flatten(x), batch)
-        return rule.update(x, state, jax.tree.map(jnp.conj, unflatten(grad, x)), value)
+    def step(loss: Loss, x: PyTree, state: Any, batch: PyTree) -> tuple[PyTree, Any]:
+        inputs = problem.inputs(flat.buffers)
+        value, grad = loss.value_and_grad(packed_like(flat.partition, x), inputs, batch, problem.config.chunk)
+        return rule.update(x, state, jax.tree.map(jnp.conj, unpacked(grad)), value)
 
-    x, batch = jax.tree.map(shape_of, surface.trainable), surface.batch_like(rows)
+    x, batch = jax.tree.map(shape_of, unpacked(flat.trainable)), batch_like(flat.data, rows)
     state = jax.eval_shape(rule.init, x)
     traced = jax.jit(step, donate_argnums=(1, 2), compiler_options=COMPILER_OPTIONS).trace(
-        jax.tree.leaves(sheet), x, state, batch
+        problem.loss, x, state, batch
     )
     jaxpr, compiled = traced.jaxpr.jaxpr, traced.lower().compile()
     memory: Any = compiled.memory_analysis()
     open_loops = any(eqn.primitive.name == "while" for eqn in equations(jaxpr))
     flops = _flops(jaxpr) + _repeated_flops(jaxpr)
-    return StepCost(rows, flops, _bytes(batch), _bytes((x, state)), memory.temp_size_in_bytes, open_loops)
+    return StepCost(rows, flops, tree_bytes(batch), tree_bytes((x, state)), memory.temp_size_in_bytes, open_loops)
 
 
 def _flops(jaxpr: Any) -> float:
@@ -100,10 +104,6 @@ def _repeated_flops(jaxpr: Any) -> float:
         bodies = jaxprs_in_params(eqn.params)
         total += max((length * _repeated_flops(b) + (uncounted and uncounted * _flops(b)) for b in bodies), default=0)
     return total
-
-
-def _bytes(tree: PyTree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def _with_prefix(amount: float, unit: str) -> str:

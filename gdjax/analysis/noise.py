@@ -12,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdjax.analysis.surface import Options, Sheet, Surface, generator
+from gdjax.analysis.flat_loss import FlatLoss, Options, generator
+from gdjax.compile.standalone import compiled
 from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree, as_count
+from gdjax.run.optimality.space import Space
 
 DRAWS = 200
 
@@ -85,24 +87,24 @@ def gradient_noise(
     sizes = None if batch_sizes is None else [as_count("Each of batch_sizes", b) for b in np.ravel(batch_sizes)]
     if sizes == []:
         raise ValueError("batch_sizes is empty.")
-    surface = Surface.of(loss, params, data, options)
-    return measure_noise(surface, generator(key), sizes, sampling, as_count("draws", draws, 2))
+    flat = FlatLoss.of(loss, params, data, options)
+    return measure_noise(flat, generator(key), sizes, sampling, as_count("draws", draws, 2))
 
 
 def measure_noise(
-    surface: Surface, rng: np.random.Generator, sizes: list[int] | None, sampling: str, draws: int
+    flat: FlatLoss, rng: np.random.Generator, sizes: list[int] | None, sampling: str, draws: int
 ) -> GradientNoise:
-    full, rows, replace = surface.finite_gradient(), surface.rows, sampling == "replacement"
-    surface.check_reduction(1)
+    full, rows, replace = flat.finite_gradient(), flat.rows, sampling == "replacement"
+    flat.solved_with(batch_size=1)  # raises if a sum was declared a mean, or the reverse
     sizes = sizes or [size for size in (1, 4, 16, 64, 256) if size <= rows]
     unit, squares = float(abs(full).max()) or 1.0, []  # squares of a tiny or huge gradient would leave float32's range
     for size in sizes:
         size = size if replace else min(size, rows)
         picks = np.array([rng.choice(rows, size, replace) for _ in range(draws)], np.int32)
-        share = size / rows if surface.reduction == "sum" else 1.0
-        target, scale = (np.asarray(a / unit, surface.x.dtype) for a in (full, 1 / share))
-        arguments = surface.x, surface.placed, picks, scale, target
-        found = surface.sheet(size).compiled(_squared_errors, *arguments)(*arguments)
+        share = size / rows if flat.job.problem.loss.reduction == "sum" else 1.0
+        target, scale = (np.asarray(a / unit, flat.x.dtype) for a in (full, 1 / share))
+        arguments = flat.on_rows(picks[0]).space, flat.x, flat.space.problem.data, picks, scale, target
+        found = compiled(_squared_errors, *arguments)(*arguments)
         if not np.isfinite(found := np.asarray(found).astype(float)).all():
             raise ValueError(f"The gradient is not finite on some batches of size {size}. Pass larger batch_sizes.")
         squares.append(found * unit**2)
@@ -110,9 +112,9 @@ def measure_noise(
     return GradientNoise(np.array(sizes), variance, error, float(full @ full), rows, sampling)
 
 
-def _squared_errors(sheet: Sheet, x: Array, data: PyTree, picks: Array, scale: Array, target: Array) -> Array:
+def _squared_errors(space: Space, x: Array, data: PyTree, picks: Array, scale: Array, target: Array) -> Array:
     def one(rows: Array) -> Array:
-        grad = sheet.value_and_grad(x, jax.tree.map(lambda a: a[rows], data))[1]
-        return jnp.sum((scale * grad - target) ** 2)
+        batch = space._replace(problem=space.problem.replace(data=jax.tree.map(lambda a: a[rows], data)))
+        return jnp.sum((scale * batch.value_and_grad(x)[1] - target) ** 2)
 
     return jax.lax.map(one, picks)  # one gradient in memory at a time

@@ -10,8 +10,8 @@ from typing import Any, Unpack
 import numpy as np
 from jax import Array
 
+from gdjax.analysis.flat_loss import FlatLoss, Options, generator
 from gdjax.analysis.lanczos import ROUNDING, extremes, polished
-from gdjax.analysis.surface import Options, Surface, generator
 from gdjax.engine.mesh import without_mesh
 from gdjax.pytree import PyTree, as_count, as_number
 
@@ -121,12 +121,12 @@ def curvature(
     """
     tol = float(as_number("tol", tol, lambda v: (v >= 0) & (v < 1), "at least 0 and below 1"))
     limit = as_count("max_products", max_products)
-    return measure_curvature(Surface.of(loss, params, data, options), generator(key), tol, limit)
+    return measure_curvature(FlatLoss.of(loss, params, data, options), generator(key), tol, limit)
 
 
-def measure_curvature(surface: Surface, rng: np.random.Generator, tol: float, limit: int) -> Curvature:
-    surface.finite_gradient()
-    product, start, eps = surface.hessian_at(surface.x), rng.standard_normal(surface.x.size), surface.partition.eps
+def measure_curvature(flat: FlatLoss, rng: np.random.Generator, tol: float, limit: int) -> Curvature:
+    flat.finite_gradient()
+    product, start, eps = flat.hessian_at(flat.x), rng.standard_normal(flat.x.size), flat.partition.eps
     ends = polished(product, start, extremes(product, start, eps, tol, limit), eps, tol, limit)
     (smallest, largest), (smallest_error, largest_error) = ends.values.tolist(), ends.errors.tolist()
     return Curvature(largest, smallest, largest_error, smallest_error, ends.products, eps)

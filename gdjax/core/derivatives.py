@@ -1,4 +1,4 @@
-"""Products with the Hessian, for any loss that has a gradient."""
+"""Directional derivatives, such as products with the Hessian, of functions that may have no forward mode."""
 
 from __future__ import annotations
 
@@ -14,11 +14,6 @@ from gdjax.core.unstable import eval_jaxpr, opened
 from gdjax.pytree import PyTree, real_dtype, tree_add_scaled, tree_max, tree_scale, tree_sub
 
 Function = Callable[[PyTree], PyTree]
-
-
-def hessian_product(gradient: Function, x: PyTree, v: PyTree) -> PyTree:
-    """The derivative of `gradient` at `x` along `v`."""
-    return directional_derivative(gradient, x, v)[1]
 
 
 def directional_derivative(function: Function, x: PyTree, v: PyTree, sizes: PyTree = None) -> tuple[PyTree, PyTree]:

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import matplotlib
 import numpy as np
+from jax import Array
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 
-from gdjax.compile.options import jit
+from gdjax.compile.mapping import map_runs
+from gdjax.compile.standalone import compiled
 from gdjax.core.partition import Partition
 from gdjax.engine.mesh import without_mesh
 from gdjax.plot import canvas
 from gdjax.plot.pivot import checked, line_label
-from gdjax.prepare.recipe import at_rows
-from gdjax.pytree import Column, PyTree, unflatten
+from gdjax.pytree import PyTree, real_dtype, unflatten
 from gdjax.results.minima.listing import Minima
 from gdjax.results.runs import Runs
 from gdjax.results.table import require_recorded
+from gdjax.results.vectors import as_vectors, floats
 from gdjax.run.measure import measure
 from gdjax.run.result import Result
 from gdjax.run.status import Status
@@ -138,15 +139,10 @@ def _labelled(runs: Runs | Result | Mapping[str, Result]) -> list[tuple[str, Res
     return [(line_label(table.coords, run, names), result) for run, result in enumerate(table)]
 
 
-def _floats(tree: PyTree) -> list[tuple[Any, Any]]:
-    pairs = jax.tree.leaves_with_path(tree)
-    return [(path, a) for path, a in pairs if hasattr(a, "shape") and jax.numpy.issubdtype(a.dtype, np.inexact)]
-
-
 def _pairs(stack: PyTree) -> np.ndarray:
     """Two columns from parameters that have a first axis. One complex number counts as two."""
-    flat = [np.asarray(array).reshape(len(array), -1) for _, array in _floats(stack)]
-    points = np.hstack([p.astype(float) for a in flat for p in ((a.real, a.imag) if np.iscomplexobj(a) else (a,))])
+    arrays = [array for _, array in floats(stack)]
+    points = as_vectors(arrays, arrays[0].shape[:1]).astype(float)
     if points.shape[1] != 2:
         raise ValueError(f"This figure needs a problem with two parameters, but this one has {points.shape[1]:,}.")
     return points
@@ -154,7 +150,7 @@ def _pairs(stack: PyTree) -> np.ndarray:
 
 def _axis_labels(params: PyTree) -> dict[str, str]:
     names = []
-    for path, array in _floats(params):
+    for path, array in floats(params):
         stem = f"params{jax.tree_util.keystr(path)}"
         entries = [f"{stem}{list(index) or ''}" for index in np.ndindex(array.shape)]
         names += [f"{entries[0]}.real", f"{entries[0]}.imag"] if np.iscomplexobj(array) else entries
@@ -179,21 +175,23 @@ def _height(runs: Any, loss: Callable[[PyTree], Any] | None, params: PyTree) -> 
     buffers = partition.buffers(params)
     if loss is not None:
         return lambda x: loss(partition.join(x, buffers))
-    if not isinstance(runs, Runs) or not runs._recipe.traced or objective_axis(runs.coords, ()):
+    if not isinstance(runs, Runs) or runs.loaded or objective_axis(runs.coords, ()):
         return None
-    part, row = runs._locate(0)
-    job = runs._recipe.traced[part]
-    if job.source is not None:  # a pass over streamed data for each point of the grid would take too long
+    problem = runs.problem(0)
+    if problem.streamed:  # a pass over streamed data for each point of the grid would take too long
         return None
-    problem = at_rows(job, job.problem, runs._parts[part].in_job(row))
     return lambda x: measure(problem, x, buffers, ["loss"])["loss"]
 
 
 def _draw_contours(ax: Axes, height: Callable[[PyTree], Any], like: PyTree, low: np.ndarray, high: np.ndarray) -> None:
     xs, ys = np.meshgrid(*np.linspace(low, high, GRID).T)
     points = np.stack([xs.ravel(), ys.ravel()], axis=1)
-    heights = jit(lambda points: jax.lax.map(lambda point: height(unflatten(point, like)), points, batch_size=GRID))
-    values = np.asarray(heights(points), float)
+    points = points.astype(real_dtype(like))
+
+    def heights(points: Array) -> Array:
+        return jax.lax.map(lambda point: height(unflatten(point, like)), points, batch_size=GRID)
+
+    values = np.asarray(compiled(heights, points)(points), float)
     if values.ndim > 1:
         raise ValueError(f"loss must return one number, but returns shape {values.shape[1:]}.")
     finite = values[np.isfinite(values)]
@@ -206,17 +204,7 @@ def _draw_contours(ax: Axes, height: Callable[[PyTree], Any], like: PyTree, low:
 def _starts(runs: Runs, again: Mapping[str, Any]) -> np.ndarray:
     """Where each run began, made again from the call, since a table keeps only where they ended."""
     starts = np.empty((len(runs), 2))
-    with jax.enable_x64(runs._recipe.x64):
-        jobs = runs._recipe.jobs(again)
-        for part, places, rows in runs._pieces():
-            leaves, treedef = jax.tree.flatten((jobs[part].problem, jobs[part].origin))
-            columns = [leaf for leaf in leaves if isinstance(leaf, Column)]
-            own = at_rows(jobs[part], columns, runs._parts[part].in_job(rows))
-            first = functools.partial(_first_point, leaves, treedef)
-            starts[places] = _pairs(jit(jax.vmap(first, axis_size=len(rows)))(own))
+    with jax.enable_x64(runs.provenance["x64"]):
+        for job, rows, places, _ in runs.by_job(**again):
+            starts[places] = _pairs(map_runs(lambda given: begin(*given).x, job, (job.problem, job.origin), rows))
     return starts
-
-
-def _first_point(leaves: list[Any], treedef: Any, own: list[Any]) -> PyTree:
-    mine = iter(own)
-    return begin(*treedef.unflatten(next(mine) if isinstance(leaf, Column) else leaf for leaf in leaves)).x

@@ -159,8 +159,8 @@ def test_a_changed_global_is_seen():
 @pytest.mark.parametrize(
     ("loss", "changes", "message"),
     [
-        (summed, {"key": 0}, "key must be one JAX key"),
-        (summed, {"key": None}, "key must be one JAX key"),
+        (summed, {"key": 0}, "key must be one PRNG key"),
+        (summed, {"key": None}, "key must be one PRNG key"),
         (summed, {"tol": -1}, "tol must be"),
         (summed, {"batch_size": 4}, "Unknown keyword 'batch_size'"),
         (summed, {"chunk_size": 16}, "the loss is a sum over rows"),
@@ -170,7 +170,7 @@ def test_a_changed_global_is_seen():
         (summed, {"data": gd.Stream((X, Y))}, "Pass a sample"),
         (summed, {"data": (X, Y[1:])}, "same first axis"),
         (summed, {"data": (X, np.where(np.arange(50) == 7, np.nan, Y))}, r"data\[1\] has a NaN .* row 7"),
-        (lambda w, b: w, {}, r"one real number, but returns float32\[3\]"),
+        (lambda w, b: w, {}, r"a scalar, but returns shape \(3,\)"),
         (lambda w, b: (w[0], 1), {}, "has_aux=True"),
         (lambda w, b: jnp.sum(abs(w - 1) ** 1.5), {}, "no finite second derivative"),
     ],

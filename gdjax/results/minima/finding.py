@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gdjax.compile.options import jit
+from gdjax.compile.standalone import compiled
 from gdjax.pytree import PyTree, as_number
+from gdjax.results.curvature import at_ends
 from gdjax.results.minima.clustering import leaders
-from gdjax.results.minima.curvature import REACH, examine
 from gdjax.results.minima.listing import Minima
+from gdjax.results.minima.verdict import DENSE_SIZE, REACH, judge
 from gdjax.results.summary import typical_fall
-from gdjax.results.table import Table, rows_at
-from gdjax.run.job import Job
+from gdjax.results.table import JobRuns, Table, rows_at
+from gdjax.results.vectors import as_vectors, floats
 from gdjax.run.status import Status
 from gdjax.search.ranking import objective_axis
 
@@ -36,7 +37,7 @@ class Candidates(NamedTuple):
     radius: np.ndarray
     flat: np.ndarray
     floor: np.ndarray  # the predicted loss at the exact minimum
-    doubt: np.ndarray  # the uncertainty of that loss
+    error: np.ndarray  # of that loss
     leeway: np.ndarray  # beyond which another loss clearly differs from it
 
 
@@ -50,17 +51,14 @@ def find_minima(table: Table, tol: float | None, invariant: Invariant, again: Ma
             f"The loss is another function at each value of {axis!r}, so these runs share no minima. "
             f"Select one first: runs.sel({axis}=...).minima()."
         )
-    jobs, settled = table._recipe.jobs(again), np.isin(table.status, SETTLED)
+    settled = np.isin(table.status, SETTLED)
     left_out = {status.words: count for status, count in table.counts.items() if status not in SETTLED}
     follows, found = np.full(len(table), -1), []
-    for part, runs, rows in table._pieces():
-        order = np.flatnonzero(settled[runs])
-        order = order[np.argsort(table.loss[runs[order]], kind="stable")]
+    for runs in table.by_job(**again):
+        order = np.flatnonzero(settled[runs.places])
+        order = order[np.argsort(runs.result.loss[order], kind="stable")]
         if len(order):
-            params = rows_at(table._parts[part].result.params, rows[order])
-            candidates, follows[runs[order]], dropped = _screened(
-                table, jobs[part], runs[order], table._parts[part].in_job(rows[order]), params, tol, invariant
-            )
+            candidates, follows[runs.places[order]], dropped = _screened(table, rows_at(runs, order), tol, invariant)
             found.append(candidates)
             left_out |= {reason: left_out.get(reason, 0) + count for reason, count in dropped.items() if count}
     run, flat, number = _merged(table, found, by_loss=invariant is None)
@@ -70,9 +68,12 @@ def find_minima(table: Table, tol: float | None, invariant: Invariant, again: Ma
 
 
 def _screened(
-    table: Table, job: Job, runs: np.ndarray, rows: np.ndarray, params: PyTree, tol: float | None, invariant: Invariant
+    table: Table, of_job: JobRuns, tol: float | None, invariant: Invariant
 ) -> tuple[Candidates, np.ndarray, dict[str, int]]:
     """For runs of one job, lowest first: the candidates, the one that each run follows or -1, and who was dropped."""
+    job, runs, params = of_job.job, of_job.places, of_job.result.params
+    if job.source is not None:
+        raise ValueError("minima needs the loss's curvature over all the data at once, but this data is streamed.")
     partition, eps = job.problem.config.partition, job.problem.config.partition.eps
     default = 1e-6 if eps < 1e-12 else max(1e-3, 2 * eps)
     tol, points, losses = tol or default, _described(params, invariant), table.loss[runs]
@@ -81,9 +82,8 @@ def _screened(
     near = tol / 2 * np.minimum(abs(points), np.ptp(points, axis=0))
     radii = np.c_[near, ROUNDING * eps * abs(losses) + negligible]
     heads, group = np.unique(leaders(np.c_[points, losses], radii, rounds=4), return_inverse=True)
-    chosen = rows_at(params, heads)
-    buffers = partition.buffers(chosen)
-    verdict = examine(job, rows[heads], partition.trainable(chosen), buffers)
+    verdict = at_ends(judge, rows_at(of_job, heads), DENSE_SIZE)
+    buffers = rows_at(partition.buffers(params), heads)
 
     loss = table.loss[runs[heads]].astype(float)
     rounding = ROUNDING * eps * abs(loss)
@@ -100,14 +100,14 @@ def _screened(
     points = points[heads]
     if invariant is None:
         blank: list[Any] = [np.zeros_like(r) if jax.numpy.issubdtype(r.dtype, np.inexact) else r for r in buffers]
-        remaining = _described(partition.join(verdict.blur, blank), None)
+        remaining = _described(partition.join(verdict.distance, blank), None)
     else:
         remaining = REACH * abs(_described(partition.join(verdict.polished, buffers), invariant) - points)
         remaining += ROUNDING * eps * abs(points).max(axis=0)
     radius = tol / 2 * abs(points) + np.nan_to_num(remaining, posinf=0)
-    doubt = rounding / 2 + verdict.gain + verdict.resolution
-    leeway = REACH * doubt + default / 8 * abs(loss) + negligible
-    candidates = Candidates(runs[heads], points, radius, verdict.flat, loss - verdict.gain, doubt, leeway)
+    error = rounding / 2 + verdict.gain + verdict.resolution
+    leeway = REACH * error + default / 8 * abs(loss) + negligible
+    candidates = Candidates(runs[heads], points, radius, verdict.flat, loss - verdict.gain, error, leeway)
     return rows_at(candidates, kept), np.where(kept, runs[heads], -1)[group], dropped
 
 
@@ -123,7 +123,7 @@ def _merged(table: Table, found: list[Candidates], by_loss: bool) -> tuple[np.nd
     leader = np.arange(len(every.run))
     if by_loss:
         flat = np.flatnonzero(every.flat)
-        leader[flat] = flat[leaders(every.floor[flat, None], every.doubt[flat, None])]
+        leader[flat] = flat[leaders(every.floor[flat, None], every.error[flat, None])]
     rest = np.flatnonzero(leader == np.arange(len(leader)))
     above = leader.copy()
     above[rest] = rest[leaders(np.c_[every.point, every.floor][rest], np.c_[every.radius, every.leeway][rest])]
@@ -137,18 +137,13 @@ def _described(params: PyTree, invariant: Invariant) -> np.ndarray:
     arrays = {place: leaf for place, leaf in enumerate(leaves) if hasattr(leaf, "shape")}
     count = len(next(iter(arrays.values())))
     if invariant is None:
-        return _as_rows([a for a in arrays.values() if jax.numpy.issubdtype(a.dtype, np.inexact)], count)
+        return as_vectors([array for _, array in floats(params)], (count,))
 
     def of_one(own: dict[int, Any]) -> PyTree:
         return invariant(jax.tree.unflatten(treedef, [own.get(place, leaf) for place, leaf in enumerate(leaves)]))
 
-    values = jax.tree.leaves(jit(lambda arrays: jax.lax.map(of_one, arrays, batch_size=INVARIANT_ROWS))(arrays))
+    of_all = compiled(lambda arrays: jax.lax.map(of_one, arrays, batch_size=INVARIANT_ROWS), arrays)
+    values = jax.tree.leaves(of_all(arrays))
     if not sum(value.size for value in values):
         raise ValueError("invariant must return at least one number.")
-    return _as_rows(values, count)
-
-
-def _as_rows(arrays: list[Any], count: int) -> np.ndarray:
-    flat = [np.asarray(array).reshape(count, -1) for array in arrays]
-    parts = [part for array in flat for part in ((array.real, array.imag) if np.iscomplexobj(array) else (array,))]
-    return np.hstack([part.astype(np.float64 if part.itemsize > 4 else np.float32, copy=False) for part in parts])
+    return as_vectors(values, (count,))

@@ -11,6 +11,7 @@ import numpy as np
 
 from gdjax.pytree import PyTree
 from gdjax.results.table import Table
+from gdjax.results.vectors import floats
 from gdjax.results.wording import counted, html_report
 
 SHOWN, SHOWN_ENTRIES = 10, 8
@@ -87,10 +88,8 @@ class Minima(Sequence[Minimum]):
 
 def _brief(params: PyTree) -> str:
     """The first few numbers on one line, under their names if they have any."""
-    pairs = [(path, a) for path, a in jax.tree.leaves_with_path(params) if isinstance(a, jax.Array | np.ndarray)]
-    pairs = [(path, a) for path, a in pairs if jax.numpy.issubdtype(a.dtype, np.inexact)]
     room, texts = SHOWN_ENTRIES, []
-    for path, array in pairs:
+    for path, array in floats(params):
         if room > 0:
             values = np.ravel(array)[:room].astype(complex if np.iscomplexobj(array) else float)
             text = ", ".join([*(f"{value:.5g}" for value in values), *["..."] * (array.size > room)])

@@ -199,10 +199,3 @@ class ConjugateGradients(Record):
     @property
     def _units(self) -> Array:
         return jnp.where(self.count == 0, 1, self.units)
-
-
-Model = GramSchmidt | ConjugateGradients
-
-
-def empty_model(like: Array) -> Model:
-    return (GramSchmidt if like.size <= DENSE_SIZE else ConjugateGradients).empty(like)

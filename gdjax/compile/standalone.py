@@ -1,0 +1,35 @@
+"""Compiles a function that is no stage of a run, such as those of `minima` and `analysis`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from gdjax.compile.cache import cached
+from gdjax.compile.cpu.factorizations import in_small_batches
+from gdjax.compile.executables import Executables, Source
+from gdjax.compile.hardware import threads
+from gdjax.compile.options import COMPILER_OPTIONS
+from gdjax.core.tracing import Code, trace
+from gdjax.core.unstable import eval_jaxpr
+from gdjax.pytree import PyTree
+
+
+def compiled(function: Callable[..., PyTree], *like: PyTree) -> Callable[..., PyTree]:
+    """`function` for arguments like these. It is traced anew, and an earlier program is found by what it computes."""
+    traced = trace(function, *like)
+    consts = jax.device_put(traced.consts)
+    arrays = [*consts, *jax.tree.leaves(like)]
+    outputs = jax.tree.structure([0] * traced.code.out_tree.num_leaves)  # its own tree may hold the user's functions
+
+    def source() -> Source:
+        closed: Any = jax.make_jaxpr(lambda arrays: eval_jaxpr(traced.code.jaxpr, *arrays))(arrays)
+        closed = in_small_batches(closed) if jax.default_backend() == "cpu" else closed
+        return Source(closed, arrays, outputs, COMPILER_OPTIONS)
+
+    executables = cached(Code(traced.code.jaxpr, outputs).fingerprint, Executables)
+    types = tuple((jax.typeof(array), getattr(array, "sharding", None)) for array in arrays)
+    program = executables.get(types, source, threads()).result()
+    return lambda *arguments: traced.code.out_tree.unflatten(program([*consts, *jax.tree.leaves(arguments)]))

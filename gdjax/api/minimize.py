@@ -75,7 +75,8 @@ def minimize(
     Args:
         loss: `loss(params)`, or `loss(params, batch)` when there is `data`. It returns a scalar.
         start: Any pytree, or a function from a key to one.
-        rule: A rule or an optax optimizer. The default is `LBFGS()`; with `batch_size` one must be named.
+        rule: A rule or an optax optimizer. The default is `LBFGS()`, or `LevenbergMarquardt()` for a `SumOfSquares`.
+            With `batch_size` one must be named.
         data: A pytree of arrays that share a first axis, or a source of batches that can be iterated again.
         val_data: Held-out data arranged like `data`, for `val_loss` and the metrics.
         batch_size: Rows in each step. None uses all of them.

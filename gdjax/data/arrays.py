@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import numbers
 from typing import Any, NamedTuple
@@ -50,8 +49,10 @@ def as_arrays(data: PyTree, name: str) -> PyTree:
     """`data` with frames, series and lists of numbers as arrays, in the dtypes that JAX will compute in."""
 
     def convert(path: Any, leaf: Any) -> Any:
-        clean = functools.partial(as_array, name=name + jax.tree_util.keystr(path))
-        return leaf.converted(clean) if isinstance(leaf, Column) else clean(leaf)
+        label = name + jax.tree_util.keystr(path)
+        if isinstance(leaf, Column):
+            return leaf.converted(lambda values: as_array(values, label, row_axes=2))
+        return as_array(leaf, label)
 
     check_indexes(data, name)
     return jax.tree.map_with_path(convert, data, is_leaf=lambda node: is_listed_array(node) or _is_sparse(node))
@@ -118,7 +119,8 @@ def is_listed_array(node: Any) -> bool:
     return isinstance(node, list) and (not node or is_listed_array(node[0]))
 
 
-def as_array(leaf: Any, name: str) -> Any:
+def as_array(leaf: Any, name: str, row_axes: int = 1) -> Any:
+    """`leaf` in the dtype that JAX will compute in. A stack of data sets has two `row_axes`."""
     if isinstance(leaf, jax.Array):
         return leaf
     if _is_sparse(leaf):
@@ -131,7 +133,7 @@ def as_array(leaf: Any, name: str) -> Any:
         )
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     if dtype.itemsize < array.dtype.itemsize and array.size:
-        check_narrowing(array, dtype, name)
+        check_narrowing(array.reshape(-1, *array.shape[row_axes:]), dtype, name)
     return array.astype(dtype, copy=False)
 
 
@@ -167,13 +169,19 @@ def check_narrowing(array: np.ndarray, dtype: np.dtype, name: str) -> None:
             raise ValueError(f"{name} has integers too large for {dtype}. Renumber or shift them, {WIDEN}.")
     elif dtype.kind == "f":
         table = array.reshape(len(array) if array.ndim else 1, -1)
+        resolution = 1e3 * np.finfo(dtype).eps
+        if max(-table.min(), table.max()) <= 2**24:  # then a few rows that lie far enough apart clear a column
+            sample = table[:: len(table) // 64 | 1]
+            table = table[:, np.ptp(sample, axis=0) <= 2 * resolution * abs(sample).max(axis=0)]
+        if not table.size:
+            return
         finite = np.isfinite(table)
         low, high = table.min(0, where=finite, initial=np.inf), table.max(0, where=finite, initial=-np.inf)
         size, spread = np.maximum(-low, high), high - low
         if (size > np.finfo(dtype).max).any():
             raise ValueError(f"{name} has values too large for {dtype}. Rescale them, {WIDEN}.")
         offset = (spread > 1e-14 * size) & (spread < size / 2)  # far from 0, and more than float64 noise
-        narrow = spread < 1e3 * np.finfo(dtype).eps * size
+        narrow = spread < resolution * size
         for column in np.flatnonzero(offset & (narrow | (size > 2**24))):
             values = np.unique(table[:, column])
             if len(np.unique(values.astype(dtype))) < 0.9 * len(values):

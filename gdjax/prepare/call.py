@@ -17,7 +17,7 @@ from gdjax.data.chunks import rows_of
 from gdjax.data.sampling import SAMPLINGS, Sampler
 from gdjax.data.source import Source
 from gdjax.pytree import Column, PyTree, as_count, as_number, is_key, one_run
-from gdjax.rules import LBFGS
+from gdjax.rules import LBFGS, LevenbergMarquardt
 from gdjax.rules.base import Rule, State
 from gdjax.rules.optax_bridge import as_rule
 from gdjax.rules.schedule import with_budget
@@ -343,7 +343,8 @@ def _rule_of(given: Any, loss: LossOptions, rows: DataOptions) -> Rule:
     noise = "batch_size" if rows.batch_size else "has_key=True"
     if given is None and (rows.batch_size or loss.has_key):
         raise ValueError(f"With {noise} a rule must be named, such as gd.Adam(1e-3): the default needs an exact loss.")
-    rule = LBFGS() if given is None else as_rule(given)
+    has_residuals = isinstance(loss.function, SumOfSquares) and rows.source is None  # a stream gives only totals
+    rule = as_rule(given) if given is not None else LevenbergMarquardt() if has_residuals else LBFGS()
     if (rows.sampler or loss.has_key) and rule.traits.searches:
         raise ValueError(
             f"{innermost_name(rule)} compares losses along a line, and with {noise} each step sees another loss. "

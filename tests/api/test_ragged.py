@@ -97,3 +97,9 @@ def test_padding_changes_neither_value_nor_gradient(loss):
 def test_what_padding_would_change_is_not_padded(loss):
     with pytest.raises(Coupled):
         evaluated(loss, 6)
+
+
+def test_timestamps_that_every_stacked_set_shares_are_not_rounded_together():
+    times = np.tile(1.7e9 + np.arange(50.0), (4, 1))
+    with pytest.raises(ValueError, match="float32 cannot tell apart"):
+        gd.sweep(lambda w, t: jnp.mean((t - w) ** 2), 0.0, data=gd.Axis.stacked("set", times))

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.compile.options import jit
+from gdjax.compile.standalone import compiled
 from gdjax.pytree import Column, PyTree
 from gdjax.run.job import Job
 
@@ -38,11 +38,12 @@ def map_runs(
         given = shared | own
         return function(treedef.unflatten(given[place] for place in range(len(leaves))), *arrays)
 
-    size = min(batch or len(rows), len(rows))
-    mapped = jit(jax.vmap(one, (None, 0, 0), axis_size=size))  # made for this call, so that no cache keeps the loss
+    size = min(batch or len(rows), 1 << (len(rows) - 1).bit_length())  # few sizes, since each one compiles
 
-    def from_row(first: int) -> PyTree:
+    def from_row(first: int) -> tuple[PyTree, ...]:
         at = np.minimum(np.arange(first, first + size), len(rows) - 1)
-        return jax.device_get(mapped(shared, at_rows(job, columns, rows[at]), jax.tree.map(lambda a: a[at], arrays)))
+        return shared, at_rows(job, columns, rows[at]), jax.tree.map(lambda a: a[at], arrays)
 
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *map(from_row, range(0, len(rows), size)))
+    mapped = compiled(jax.vmap(one, (None, 0, 0), axis_size=size), *from_row(0))
+    batches = [jax.device_get(mapped(*from_row(first))) for first in range(0, len(rows), size)]
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *batches)

@@ -52,25 +52,26 @@ class Position(NamedTuple):
 
 def jobs_of(call: Keywords, pad: bool = True) -> tuple[list[Cell], list[Job]]:
     """The call's cells and their jobs. With `pad`, data sets of several lengths share a job where that is exact."""
+    call = with_sources(call)
 
     def attempt(dynamic: Dynamic) -> tuple[list[Cell], list[Job]]:
         if pad and first_swept((call["data"], call["val_data"]), "data"):
             with contextlib.suppress(Exception):  # any fault of the user's is raised again below, in plainer terms
                 if padding := padding_of(call):
-                    cells = cells_of(call | padding.data, dynamic)
+                    cells = _cells_of(call | padding.data, dynamic)
                     return cells, [prepare(Call.of(padding.masking(c.call)), c.choices, dynamic) for c in cells]
-        cells = cells_of(call, dynamic)
+        cells = _cells_of(call, dynamic)
         return cells, [prepare(Call.of(cell.call), cell.choices, dynamic) for cell in cells]
 
     return most_dynamic(attempt)
 
 
-def cells_of(call: Keywords, dynamic: Dynamic) -> list[Cell]:
-    call, cells, runs = with_sources(call), [], 0
+def _cells_of(call: Keywords, dynamic: Dynamic) -> list[Cell]:
+    cells, runs = [], 0
     swept = [keyword for keyword, value in call.items() if first_swept(value, keyword)]
     if not isinstance(call["data"], Source | None) and not set(DATA) & set(swept):
-        call |= zip(DATA, checked_data(call["data"], call["val_data"]))  # once, so that the cells share one copy
-    for cell in _cells(Cell(call, {}, {}), swept, dynamic):
+        call = call | dict(zip(DATA, checked_data(call["data"], call["val_data"])))  # so that the cells share one copy
+    for cell in _product(Cell(call, {}, {}), swept, dynamic):
         cells.append(cell)
         runs += math.prod(map(len, cell.choices.values()))
         if runs > MAX_RUNS:
@@ -112,13 +113,13 @@ def _children(node: Any, keyword: str) -> tuple[list[Any], Callable[[list[Any]],
     return ([] if leaves and leaves[0] is node else leaves), treedef.unflatten
 
 
-def _cells(cell: Cell, keywords: list[str], dynamic: Dynamic) -> Iterator[Cell]:
+def _product(cell: Cell, keywords: list[str], dynamic: Dynamic) -> Iterator[Cell]:
     if not keywords:
         yield cell
         return
     keyword = keywords[0]
     for value, part in _expanded(cell.call[keyword], _position_of(keyword, cell.call, dynamic), cell):
-        yield from _cells(part._replace(call=part.call | {keyword: value}), keywords[1:], dynamic)
+        yield from _product(part._replace(call=part.call | {keyword: value}), keywords[1:], dynamic)
 
 
 def _position_of(keyword: str, call: Keywords, dynamic: Dynamic) -> Position:

@@ -76,6 +76,12 @@ def test_an_invariant_or_a_wide_tolerance_joins_mirror_images(wells):
     assert sorted(wells.minima(tol=1e-9).counts) == [1, 2]
 
 
+def test_minima_compiles_once(wells, compilations):
+    wells.minima(invariant=lambda p: p**2)
+    compilations.clear()
+    assert len(wells.minima(invariant=lambda p: p**2)) == 1 and not compilations
+
+
 def test_no_minima(wells):
     assert not wells[:0].minima() and repr(wells[4:].minima()).startswith("0 minima from 1 run\n")
     with pytest.raises(IndexError, match="left out 1 run: 1 at a saddle"):

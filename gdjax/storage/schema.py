@@ -13,7 +13,7 @@ from gdjax.compile.plan import Plan
 from gdjax.pytree import PyTree, Record
 from gdjax.rules import accelerated, adaptive, optax_bridge, prodigy, schedule, stabilizers
 from gdjax.rules.line_search import backtracking, inverse_hessian
-from gdjax.rules.prox import stack
+from gdjax.rules.trust_region import model, newton
 from gdjax.run import history, outcome, plateau, result, step, stopping
 from gdjax.storage.archive import Mismatch
 
@@ -28,11 +28,13 @@ RECORDS: dict[str, tuple[type, str]] = {
     "FastGradient": (rules.FastGradient, "lr restart"),
     "GradientDescent": (rules.GradientDescent, "lr"),
     "LBFGS": (rules.LBFGS, "history"),
+    "LevenbergMarquardt": (rules.LevenbergMarquardt, ""),
     "Lion": (rules.Lion, "lr b1 b2 weight_decay"),
     "Momentum": (rules.Momentum, "lr beta"),
     "Muon": (rules.Muon, "lr beta weight_decay eps adam_b1 adam_b2 adam_learning_rate ns_steps"),
     "NAdam": (rules.NAdam, "lr b1 b2 eps"),
     "Nesterov": (rules.Nesterov, "lr beta"),
+    "Newton": (rules.Newton, ""),
     "OptaxRule": (optax_bridge.OptaxRule, "numbers factory options"),
     "OptimizedGradient": (rules.OptimizedGradient, "lr steps"),
     "Polyak": (rules.Polyak, "f_min max_lr"),
@@ -52,11 +54,11 @@ RECORDS: dict[str, tuple[type, str]] = {
     "GroupLasso": (rules.GroupLasso, "weight axis groups"),
     "L1": (rules.L1, "weight"),
     "L2": (rules.L2, "weight"),
-    "Layer": (stack.Layer, "term gain only"),
+    "Orthogonal": (rules.Orthogonal, ""),
     "Projection": (rules.Projection, "function"),
     "Proximal": (rules.Proximal, "weight penalty function"),
     "Simplex": (rules.Simplex, "total axis"),
-    "Stack": (stack.Stack, "layers"),
+    "Sphere": (rules.Sphere, "radius axis"),
     # Schedules
     "ExponentialDecay": (rules.ExponentialDecay, "lr factor every"),
     "FunctionSchedule": (schedule.FunctionSchedule, "function"),
@@ -82,6 +84,8 @@ RECORDS: dict[str, tuple[type, str]] = {
     "Moments": (adaptive.Moments, "mean square"),
     "PeakMoments": (adaptive.PeakMoments, "mean square peak"),
     "Reductions": (plateau.Reductions, "inner plateaus"),
+    "QuadraticModel": (model.QuadraticModel, "scale basis upper slope"),
+    "Region": (newton.Region, "model radius damping s y"),
     "Search": (backtracking.Search, "point value grad trial length streak mark doubt model"),
     "Sequences": (accelerated.Sequences, "landed ahead theta"),
     "State": (rules.State, "count memory residual"),

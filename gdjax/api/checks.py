@@ -68,7 +68,7 @@ def explains_keywords(function: Callable[P, T]) -> Callable[P, T]:
 
 def check_flags(arguments: Mapping[str, Any]) -> None:
     """Refuses a flag that is no boolean. A key given as `has_key` or a number as `progress` would pass for True."""
-    for name in ("has_aux", "has_key", "record_params", "progress"):
+    for name in ("has_aux", "has_key", "drop_last", "record_params", "record_aux", "progress"):
         value = arguments[name]
         if not isinstance(value, int | np.bool_ | Swept | None) or (isinstance(value, int) and value not in (0, 1)):
             raise TypeError(f"{name} must be True or False, but is {value!r:.80}.")
@@ -90,16 +90,6 @@ def check_call(calls: Sequence[Keywords], jobs: Sequence[Job]) -> None:
             "or use record_every to space the history.",
             stacklevel=USER,
         )
-    for job in jobs:
-        if statistics := job.problem.config.partition.running_statistics():
-            warnings.warn(
-                f"start{statistics[0]} is a running statistic of batch normalization. Such statistics are not trained, "
-                "and what the loss writes to them is dropped, so they come back unchanged and will not suit the "
-                "trained weights. Use layer or group normalization, or a rule in your own loop. If they are meant "
-                "to stay fixed, let the loss close over them.",
-                stacklevel=USER,
-            )
-            break
 
 
 def check_traced(execution: Execution) -> None:

@@ -54,10 +54,16 @@ def minimize(
     keep: str = "last",
     record_every: int | None = None,
     record_params: bool = False,
+    record_aux: bool = False,
     args: Mapping[str, Any] | None = None,
     eval_args: Mapping[str, Any] | None = None,
     has_aux: bool = False,
     has_key: bool = False,
+    model_state: PyTree = None,
+    accumulate: int = 1,
+    skip_nonfinite: int = 0,
+    drop_last: bool = False,
+    grad: str = "reverse",
     state: State | None = None,
     key: Array | None = None,
     seed: int = 0,
@@ -92,10 +98,17 @@ def minimize(
         keep: "last", "best" (by `val_loss` if there is one, else `loss`), or the name of a metric to be best by.
         record_every: Steps between points of history; 0 keeps none. The default thins a long curve.
         record_params: Also keeps the parameters at each point, as `history["params"]`.
-        args: Keyword arguments for the loss.
+        record_aux: Also keeps `aux` at each point, as `history["aux"]`.
+        args: Keyword arguments for the loss. For a schedule, the loss gets its value at each step.
         eval_args: Overrides some of `args` for reported losses and metrics.
         has_aux: The loss returns `(loss, aux)`.
         has_key: The loss takes `key=`, which is new at each step.
+        model_state: A tree, or a function of the start's key, that the loss updates. The loss is then
+            `loss(params, model_state, batch)`, and returns `(loss, model_state)` or `(loss, (model_state, aux))`.
+        accumulate: Averages the gradients of this many batches for each update. Steps count updates.
+        skip_nonfinite: Makes no update from a batch whose loss or gradient is not finite, up to this many in a row.
+        drop_last: Leaves out an epoch's short last batch.
+        grad: "reverse", or "forward" for a loss with a `while_loop`.
         state: An earlier result's `state`, to continue from its `params`.
         key: Needed whenever anything is random.
         seed: Draws what this seed of a sweep draws.

@@ -15,6 +15,7 @@ from jax import Array
 from gdjax.pytree import Column, PyTree, is_key
 
 ARRAYS = (jax.Array, np.ndarray, np.generic)
+NUMBERS = (int, float, complex)
 UNTRAINED = ("buffer", "statistic")
 
 
@@ -59,6 +60,13 @@ class Partition:
             raise ValueError(f"The parameters hold no number that can train: {params!r:.200}.")
         return cls(treedef, tuple(map(_role, leaves, trains)))
 
+    @classmethod
+    def of_buffers(cls, tree: PyTree) -> Partition:
+        """For a tree in which nothing trains. A Python number in a plain container is a buffer too."""
+        leaves, treedef = jax.tree.flatten(tree)
+        numbers = [place == "plain" and isinstance(leaf, NUMBERS) for leaf, place in zip(leaves, _places(tree))]
+        return cls(treedef, tuple(Buffer() if number else _role(a, False) for a, number in zip(leaves, numbers)))
+
     def trainable(self, tree: PyTree) -> PyTree:
         """The `x` part of the parameters, or of a tree like them such as their gradient."""
         pairs = zip(self.treedef.flatten_up_to(tree), self.roles)
@@ -67,6 +75,10 @@ class Partition:
     def buffers(self, params: PyTree) -> list[Array]:
         pairs = zip(jax.tree.leaves(params), self.roles)
         return [jax.random.key_data(a) if role.key_impl else a for a, role in pairs if isinstance(role, Buffer)]
+
+    @property
+    def buffer_count(self) -> int:
+        return sum(isinstance(role, Buffer) for role in self.roles)
 
     def narrow(self, x: PyTree) -> PyTree:
         """`x` rounded to the user's own dtypes."""
@@ -116,6 +128,14 @@ class Partition:
 
     def _tree(self, leaves: Any) -> PyTree:
         return self.treedef.unflatten(list(leaves))
+
+
+def is_mutable(params: PyTree) -> bool:
+    """Whether they hold variables of Flax NNX, which a call updates in place."""
+    if (nnx := sys.modules.get("flax.nnx")) is None:
+        return False
+    nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return any(isinstance(node, nnx.Variable) for node in nodes)
 
 
 def widened(dtype: np.dtype) -> np.dtype:
@@ -168,7 +188,7 @@ def _dtype(leaf: Any) -> Any:
 def _trains(leaf: Any, place: str) -> bool:
     if _is_array(leaf):
         return place not in UNTRAINED and jnp.issubdtype(_dtype(leaf), jnp.inexact)
-    return place == "plain" and isinstance(leaf, int | float | complex) and not isinstance(leaf, bool)
+    return place == "plain" and isinstance(leaf, NUMBERS) and not isinstance(leaf, bool)
 
 
 def _is_integer_array(leaf: Any) -> bool:

@@ -24,15 +24,16 @@ class Sampler:
     rows: int
     batch_size: int
     sampling: str
+    drop_last: bool = False
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.rows // self.batch_size)
+        return max(1, self.rows // self.batch_size) if self.drop_last else math.ceil(self.rows / self.batch_size)
 
     @property
     def short_size(self) -> int:
         """The rows in an epoch's last batch if it is short, else 0."""
-        return 0 if self.sampling == "replacement" else self.rows % self.batch_size
+        return 0 if self.drop_last or self.sampling == "replacement" else self.rows % self.batch_size
 
     def is_short(self, step: Array) -> Array:
         return step % self.steps_per_epoch == self.steps_per_epoch - 1

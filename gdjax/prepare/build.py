@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from gdjax.core.partition import Partition
-from gdjax.core.tracing import shapes_of
-from gdjax.prepare import functions
-from gdjax.prepare.call import Call
-from gdjax.prepare.chunking import split_loss
-from gdjax.prepare.functions import Args, CallShapes, Dynamic
+from gdjax.core.tracing import Traced, shapes_of
+from gdjax.prepare.call import Call, LossOptions
+from gdjax.prepare.chunking import split_loss, split_metric
+from gdjax.prepare.functions import (
+    Args,
+    CallShapes,
+    Dynamic,
+    holds_schedule,
+    metric_as_aux,
+    split_model_state,
+    split_start,
+    trace_draw,
+)
 from gdjax.pytree import PyTree, one_run, real_dtype
-from gdjax.rules import Schedule
 from gdjax.rules.base import Rule, State
 from gdjax.rules.optax_bridge import fitted_to
+from gdjax.rules.schedule import with_budget
 from gdjax.rules.selection import has_user_code, is_function
 from gdjax.rules.wrapper import innermost_name
 from gdjax.run.job import Job
@@ -25,19 +35,16 @@ from gdjax.run.problem import KEY_KIND, Origin, Problem, StaticConfig
 
 
 def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job:
-    rows, reporting, stopping = call.rows, call.reporting, call.stopping
+    call = call._replace(loss=_with_budget(call))
     origin, call_shapes = _origin_of(call, dynamic)
     call = call._replace(rule=fitted_to(call_shapes.x, call.rule))
-    rule, budget = call.rule, call.budget
-
-    if rule.traits.evaluations > 1 and rows.source and not rows.sampler:
-        raise ValueError(
-            f"{innermost_name(rule)} evaluates the loss more than once a step, and a pass over streamed data gives one "
-            "gradient. Hold the data in memory, or use a rule such as gd.LBFGS()."
-        )
-
-    split = split_loss(call.loss, rows, call_shapes, dynamic)
+    split = split_loss(call, call_shapes, dynamic)
+    stateful, scheduled = split.loss.shapes.buffers is not None, _is_scheduled(call)
+    if stateful or scheduled:
+        call = _for_changing_loss(call, "updates the model's state" if stateful else "takes a schedule as an argument")
+    rows, reporting, stopping, rule = call.rows, call.reporting, call.stopping, call.rule
     held_out = shapes_of(rows.data if rows.val_data is None else rows.val_data)
+    metrics = {name: metric_as_aux(name, f, bool(reporting.signs[name])) for name, f in reporting.metrics.items()}
     config = StaticConfig(
         partition=call_shapes.partition,
         dtype=real_dtype((call_shapes.x, split.loss.shapes.value)),
@@ -51,15 +58,18 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job
         needs=call.needs,
         check_every=call.check_every,
         keep=reporting.keep,
-        may_pause=has_user_code(rule) or _holds(rule, Schedule),
+        may_pause=has_user_code(rule) or holds_schedule(rule),
         recorded=reporting.recorded,
+        model_state=call_shapes.model_state,
+        stateful=stateful,
+        scheduled=scheduled,
+        accumulation=rows.accumulation,
+        skip_nonfinite=rows.skip_nonfinite,
     )
     problem = Problem(
         loss=split.loss,
         reported_loss=split.reported_loss,
-        metrics={
-            name: functions.trace_metric(name, f, split.reporting, held_out) for name, f in reporting.metrics.items()
-        },
+        metrics={name: split_metric(metric, split.reporting, held_out) for name, metric in metrics.items()},
         rule=rule,
         stop=stopping.criteria,
         data=rows.data if rows.source is None else rows.source.placeholder,
@@ -68,24 +78,80 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job
         offset=call.start.offset,
         config=config,
     )
-    return Job(problem, origin, choices, budget, reporting.record_every, stopping.seconds, rows.source)
+    _check_supported(problem)
+    return Job(problem, origin, choices, call.budget, reporting.record_every, stopping.seconds, rows.source)
+
+
+def _with_budget(call: Call) -> LossOptions:
+    if not _is_scheduled(call):
+        return call.loss
+    args, eval_args = with_budget((dict(call.loss.args), dict(call.loss.eval_args)), call.start.offset + call.budget)
+    return call.loss._replace(args=args, eval_args=eval_args)
+
+
+def _is_scheduled(call: Call) -> bool:
+    return holds_schedule([*call.loss.args.values(), *call.loss.eval_args.values()])
+
+
+def _for_changing_loss(call: Call, reason: str) -> Call:
+    """The call for a loss that differs from step to step, and so has no minimum for the default stop to find."""
+    if call.rule.traits.searches:
+        raise ValueError(
+            f"{innermost_name(call.rule)} compares the losses of trial points, and this loss {reason}, so each step "
+            "sees another loss. Name a rule such as gd.Adam(1e-3)."
+        )
+    return call._replace(stopping=call.stopping._replace(criteria=())) if call.stopping.default else call
+
+
+def _check_supported(problem: Problem) -> None:
+    """Refuses what a pass over streamed data cannot give."""
+    if not problem.streamed:
+        return
+    config, full_batch = problem.config, problem.config.sampler is None
+    needs = {
+        f"{innermost_name(problem.rule)} evaluates the loss more than once a step": (
+            full_batch and problem.rule.traits.evaluations > 1
+        ),
+        "The loss updates the model's state from a full batch": full_batch and config.stateful,
+        "accumulate evaluates a full batch several times": full_batch and config.accumulation,
+        "grad='forward' needs a pass for each parameter": problem.loss.forward,
+        "record_aux needs a pass for each point of history": "aux" in config.recorded,
+    }
+    if reason := next(filter(needs.get, needs), None):
+        raise ValueError(f"{reason}, which cannot be done with streamed data. Hold the data in memory.")
 
 
 def _origin_of(call: Call, dynamic: Dynamic) -> tuple[Origin, CallShapes]:
-    start, state, rngs = call.start.params, call.start.state, call.start.rngs
-    key = rngs and jax.ShapeDtypeStruct((), jax.random.key_dtype(KEY_KIND))
-    if is_function(start):
-        draw, partition = functions.trace_start(start, key)
-        origin, (x, buffers) = Origin(None, draw, state), draw.shapes
-    else:
-        partition = Partition.of(one_run(start))
-        origin = Origin(functions.split_start(partition, start), None, state)
-        x, buffers = shapes_of(origin.arrays)
-    if state is not None:
-        _check_state(state, call.rule, x)
+    start, key = call.start, call.start.rngs and jax.ShapeDtypeStruct((), jax.random.key_dtype(KEY_KIND))
+    partition, arrays, (x, buffers) = _given_or_drawn(start.params, key, split_start)
+    origin = Origin(None, arrays, start.state) if isinstance(arrays, Traced) else Origin(arrays, None, start.state)
+    model_state, scheduled = None, _is_scheduled(call)
+    if start.model_state is not None or scheduled:
+        split = functools.partial(split_model_state, scheduled=scheduled)
+        model_state, arrays, more = _given_or_drawn(start.model_state, key, split)
+        origin, buffers = origin.replace(model_state=arrays), buffers + more
+    if start.state is not None:
+        _check_state(start.state, call.rule, x)
     if len(partition.roles) >= FEWEST_LEAVES and _can_pack(call, origin):
         partition, x = with_packing(partition, x)
-    return origin, CallShapes(partition, x, buffers, Args(call.loss.args, dynamic), key if call.loss.has_key else None)
+    return origin, CallShapes(
+        partition=partition,
+        x=x,
+        buffers=buffers,
+        args=Args(call.loss.args, dynamic),
+        key=key if call.loss.has_key else None,
+        model_state=None if start.model_state is None else model_state,
+        takes_batch="val_loss" in call.reporting.signs,
+    )
+
+
+def _given_or_drawn(tree: PyTree, key: Any, split: Callable[[PyTree], Any]) -> tuple[Partition, Any, PyTree]:
+    """The partition of a tree, its arrays or the traced function that draws them, and their shapes."""
+    if is_function(tree):
+        draw, partition = trace_draw(tree, key, split)
+        return partition, draw, draw.shapes
+    partition, arrays = split(tree)
+    return partition, arrays, shapes_of(arrays)
 
 
 def _check_state(state: State, rule: Rule, x: PyTree) -> None:
@@ -101,7 +167,3 @@ def _can_pack(call: Call, origin: Origin) -> bool:
     return not any(
         isinstance(a, jax.Array) and jax.typeof(a).sharding.mesh.size > 1 for a in jax.tree.leaves(origin.arrays)
     )
-
-
-def _holds(rule: Rule, kind: Any) -> bool:
-    return any(isinstance(node, kind) for node in jax.tree.leaves(rule, is_leaf=lambda node: isinstance(node, kind)))

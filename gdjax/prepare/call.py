@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -25,7 +27,7 @@ from gdjax.rules.selection import is_function
 from gdjax.rules.wrapper import innermost_name
 from gdjax.run.history import LAST_STEP
 from gdjax.run.metrics import MEASURED, RESERVED, Minimize, ranking_metric
-from gdjax.run.objective import SumOfSquares
+from gdjax.run.objective import Accumulation, SumOfSquares
 from gdjax.run.plateau import Reducing, with_reductions
 from gdjax.run.problem import RngStreams
 from gdjax.run.stopping import Criterion, Stationary, TimeLimit
@@ -40,7 +42,8 @@ KEYWORDS = (
     *("data", "val_data", "batch_size", "sampling", "chunk_size", "reduction"),
     *("steps", "epochs", "stop", "check_every"),
     *("metrics", "keep", "record_every", "record_params"),
-    *("has_aux", "has_key", "state", "key", "seed"),
+    *("has_aux", "has_key", "model_state", "accumulate", "skip_nonfinite", "drop_last", "grad", "record_aux"),
+    *("state", "key", "seed"),
 )
 DEFAULT_STEPS = 10_000
 
@@ -70,6 +73,7 @@ class LossOptions(NamedTuple):
     reduction: str
     has_aux: bool
     has_key: bool
+    forward: bool  # whether gradients are taken in forward mode
 
     @classmethod
     def of(cls, given: Keywords) -> LossOptions:
@@ -88,6 +92,7 @@ class LossOptions(NamedTuple):
             reduction="sum" if isinstance(given["loss"], SumOfSquares) else reduction,
             has_aux=bool(given["has_aux"]),
             has_key=bool(given["has_key"]),
+            forward=one_of("grad", given["grad"] or "reverse", ("reverse", "forward")) == "forward",
         )
 
 
@@ -101,6 +106,8 @@ class DataOptions(NamedTuple):
     batch_size: int | None
     chunk_size: int | None
     sampler: Sampler | None  # None if every step uses all the rows
+    accumulation: Accumulation | None
+    skip_nonfinite: int
 
     @classmethod
     def of(cls, given: Keywords) -> DataOptions:
@@ -108,14 +115,28 @@ class DataOptions(NamedTuple):
         given = given if source is None else _as_streamed(given, source)
         data, val_data, length = checked_data(given["data"], given["val_data"])
         length = length if source is None else source.rows
+        val_data = checked_data(given["val_data"], None)[0] if data is None else val_data
         sampling, size = one_of("sampling", given["sampling"], SAMPLINGS), _count(given, "batch_size")
-        for name in ("batch_size", "epochs", "chunk_size", "val_data"):
+        for name in ("batch_size", "epochs", "chunk_size"):
             if length is None and given[name] is not None:
                 raise ValueError(f"{name} needs data. Pass data=, and a loss that takes (params, batch).")
-        sampler = None
+        batches, skips = _count(given, "accumulate") or 1, _count(given, "skip_nonfinite", 0) or 0
+        if size is None and not given["has_key"] and (batches > 1 or skips):
+            name = "skip_nonfinite" if skips else "accumulate"
+            raise ValueError(f"{name} needs batches that differ, from batch_size or has_key=True.")
+        sampler, accumulation = None, Accumulation(batches, None)
         if length and size and (size < length or (size == length and sampling == "replacement")):
-            sampler = Sampler(length, size, sampling)
-        return cls(data, val_data, length, source, size, _count(given, "chunk_size"), sampler)
+            sampler = Sampler(length, size, sampling, bool(given["drop_last"]))
+            if sampling != "replacement":  # an update takes no more than an epoch
+                batches = min(batches, sampler.steps_per_epoch)
+            rows = batches * size if sampling == "replacement" else min(batches * size, length)
+            sampler, accumulation = dataclasses.replace(sampler, batch_size=rows), Accumulation(batches, size)
+        elif not given["has_key"]:  # every batch is all the data
+            batches, skips = 1, 0
+        chunk_size = _count(given, "chunk_size")
+        return cls(
+            data, val_data, length, source, size, chunk_size, sampler, accumulation if batches > 1 else None, skips
+        )
 
     @property
     def val_length(self) -> int | None:
@@ -123,8 +144,10 @@ class DataOptions(NamedTuple):
 
     @property
     def step_sizes(self) -> list[int]:
-        """The numbers of rows that a step may get."""
-        sizes = [self.sampler.batch_size, self.sampler.short_size] if self.sampler else [self.length]
+        """The numbers of rows in the batches of a step."""
+        sizes = [self.length]
+        if self.sampler and self.batch_size:
+            sizes = [self.batch_size, (self.sampler.short_size or self.sampler.batch_size) % self.batch_size]
         return [size for size in sizes if size]
 
     @property
@@ -136,6 +159,7 @@ class StartOptions(NamedTuple):
     """Where a run begins."""
 
     params: PyTree  # or a function from a key to them
+    model_state: PyTree  # likewise
     state: State | None
     rngs: RngStreams | None  # None if nothing is random
 
@@ -145,6 +169,7 @@ class StartOptions(NamedTuple):
             raise TypeError(f"state must be a result's .state, or come from rule.init, but is {given['state']!r:.80}.")
         uses = {
             "A start function": is_function(given["start"]),
+            "A model_state function": is_function(given["model_state"]),
             "The batch order": data.shuffles,
             "has_key=True": given["has_key"],
         }
@@ -152,7 +177,8 @@ class StartOptions(NamedTuple):
         if given["key"] is None and random:
             raise ValueError(f"{random} is random, so a key is needed. Pass key=jax.random.key(0).")
         words = None if given["key"] is None else key_words("key", given["key"])
-        return cls(given["start"], given["state"], _rng_streams(words, given["seed"]) if random else None)
+        rngs = _rng_streams(words, given["seed"]) if random else None
+        return cls(given["start"], given["model_state"], given["state"], rngs)
 
     @property
     def offset(self) -> Array | np.int32:
@@ -168,6 +194,7 @@ class Stopping(NamedTuple):
     criteria: tuple[Criterion, ...]  # those that a run applies itself
     seconds: float  # the time limit of the whole call
     check_every: int | None
+    default: bool  # whether `stop` was left out
 
     @classmethod
     def of(cls, given: Keywords, sampler: Sampler | None) -> Stopping:
@@ -186,9 +213,8 @@ class Stopping(NamedTuple):
                     f"stop takes a criterion such as gd.GradNorm(1e-6), or a tuple of them, but got {criterion!r:.80}."
                 )
         seconds = min((c.seconds for c in criteria if isinstance(c, TimeLimit)), default=math.inf)
-        return cls(
-            steps, tuple(c for c in criteria if not isinstance(c, TimeLimit)), seconds, _count(given, "check_every")
-        )
+        own = tuple(c for c in criteria if not isinstance(c, TimeLimit))
+        return cls(steps, own, seconds, _count(given, "check_every"), given["stop"] is None)
 
 
 class Reporting(NamedTuple):
@@ -199,12 +225,13 @@ class Reporting(NamedTuple):
     keep: str | None  # the metric whose best point is kept; None keeps the last
     record_every: int | None
     record_params: bool
+    record_aux: bool
 
     @classmethod
     def of(cls, given: Keywords) -> Reporting:
         if not isinstance(given["metrics"], Mapping | None):
             raise TypeError(f"metrics must be a dict from name to function, but is {given['metrics']!r:.80}.")
-        metrics, signs = {}, {"loss": 1} | ({} if given["val_data"] is None else {"val_loss": 1})
+        metrics, signs = {}, {"loss": 1} | ({"val_loss": 1} if _has_val_loss(given) else {})
         for name, metric in (given["metrics"] or {}).items():
             if not isinstance(name, str) or name in RESERVED:
                 raise ValueError(f"A metric cannot be named {name!r}. Use any text but {', '.join(RESERVED)}.")
@@ -214,14 +241,18 @@ class Reporting(NamedTuple):
         keep = one_of("keep", given["keep"], ("last", "best", *signs))
         kept = None if keep == "last" else ranking_metric(None if keep == "best" else keep, signs)
         record_every = _count(given, "record_every", 0)
-        if given["record_params"] and record_every == 0:
-            raise ValueError("record_params=True needs a history, and record_every=0 keeps none.")
-        return cls(metrics, signs, kept, record_every, bool(given["record_params"]))
+        for name in ("record_params", "record_aux"):
+            if given[name] and record_every == 0:
+                raise ValueError(f"{name}=True needs a history, and record_every=0 keeps none.")
+        if given["record_aux"] and not given["has_aux"]:
+            raise ValueError("record_aux=True needs a loss that returns aux, and has_aux=True.")
+        return cls(metrics, signs, kept, record_every, bool(given["record_params"]), bool(given["record_aux"]))
 
     @property
     def recorded(self) -> tuple[str, ...]:
         """The names in the history."""
-        names = ("loss", "grad_norm", *list(self.signs)[1:], *(["params"] if self.record_params else []))
+        asked = {"params": self.record_params, "aux": self.record_aux}
+        names = ("loss", "grad_norm", *list(self.signs)[1:], *filter(asked.get, asked))
         return () if self.record_every == 0 else names
 
 
@@ -337,6 +368,21 @@ def _as_streamed(given: Keywords, source: Source) -> Keywords:
     if given["batch_size"] is None and given["chunk_size"] is None:
         raise ValueError("A full batch is never split unasked, so streamed data needs batch_size or chunk_size.")
     return given | {"data": source.sample}
+
+
+def _has_val_loss(given: Keywords) -> bool:
+    """Without `data`, there is one only if the loss has a place for a batch. In training that holds None."""
+    if given["val_data"] is None or given["data"] is not None:
+        return given["val_data"] is not None
+    loss = given["loss"].residuals if isinstance(given["loss"], SumOfSquares) else given["loss"]
+    keywords = dict.fromkeys([*(given["args"] or {}), *(["key"] if given["has_key"] else [])])
+    try:
+        inspect.signature(loss).bind_partial(*[None] * (2 if given["model_state"] is None else 3), **keywords)
+    except TypeError:
+        if given["metrics"]:
+            return False
+        raise ValueError("val_data needs data, a loss that can take a batch, or metrics that do.") from None
+    return True
 
 
 def _rule_of(given: Any, loss: LossOptions, rows: DataOptions) -> Rule:

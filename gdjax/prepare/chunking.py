@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,19 +15,21 @@ import jax.numpy as jnp
 from gdjax.compile.cost import Cost
 from gdjax.compile.plan import CACHE_BYTES
 from gdjax.core.tracing import Traced
+from gdjax.core.weak import memoized
 from gdjax.data.batches import Batches
 from gdjax.data.chunks import chunk_sizes, even_chunk, rows_of
-from gdjax.prepare.call import DataOptions, LossOptions
+from gdjax.prepare.call import Call, DataOptions, LossOptions
 from gdjax.prepare.functions import Args, CallShapes, Dynamic, batch_like, scalar_loss
-from gdjax.prepare.tracer import LossTracer
-from gdjax.prepare.warnings import warn_if_flat, warn_of_broadcast, warn_of_stored_keys
+from gdjax.prepare.tracer import LossTracer, MetricTracer
+from gdjax.prepare.warnings import warn_if_flat, warn_of_broadcast, warn_of_statistics, warn_of_stored_keys
 from gdjax.pytree import PyTree, one_run, tree_bytes
-from gdjax.run.objective import Loss, batch_name
+from gdjax.run.objective import Loss, Outputs, batch_name
 from gdjax.split.row_axis import Coupled
 
 PASS_ROWS, PASS_ENTRIES = 2048, 2**19  # in one chunk of a minibatch run's pass over all its data
 WHOLE_PASS_BYTES = 2**32  # of intermediate values, up to which a loss that cannot be split is given all its rows
 WHOLE_STREAM_BYTES = 2**28  # of streamed data, likewise
+METRIC_BYTES = 2**25  # of intermediate values in one chunk of a metric; a smaller metric is not worth analysing
 
 
 class Splitting(NamedTuple):
@@ -37,31 +41,47 @@ class Splitting(NamedTuple):
     val_chunk: int | None
 
 
-def split_loss(loss: LossOptions, rows: DataOptions, call_shapes: CallShapes, dynamic: Dynamic) -> Splitting:
-    function, reduction = scalar_loss(loss.function, loss.has_aux), loss.reduction
+def split_loss(call: Call, call_shapes: CallShapes, dynamic: Dynamic) -> Splitting:
+    loss, rows, with_val_loss = call.loss, call.rows, "val_loss" in call.reporting.signs
+    function, reduction = scalar_loss(loss.function, loss.has_aux, call_shapes.model_state is not None), loss.reduction
     chunk, step_sizes = rows.chunk_size, rows.step_sizes
     if chunk is not None and step_sizes and chunk < step_sizes[0]:
         chunk = _cached_chunk(rows.data, chunk, call_shapes.x)
+    if loss.forward and any(jnp.iscomplexobj(leaf) for leaf in jax.tree.leaves(call_shapes.x)):
+        raise ValueError("grad='forward' needs real parameters. Give the real and imaginary parts as two arrays.")
     at_once = min(step_sizes[0], chunk or step_sizes[0]) if step_sizes else 0
-    training = reporting = LossTracer(function, call_shapes, batch_like(rows.data, at_once))
+    training = reporting = LossTracer(function, call_shapes, batch_like(rows.data, at_once), loss.forward)
     parameters = len(jax.tree.leaves(call_shapes.x))
     warn_if_flat(training.first, parameters)
-    warn_of_stored_keys(training.first, call_shapes.partition, parameters)
+    if training.shapes.buffers is None:
+        warn_of_stored_keys(training.first, call_shapes.partition, parameters)
+    warn_of_statistics(training.first, call_shapes.partition, parameters)
     if loss.eval_args:
         evaluating = dataclasses.replace(call_shapes, args=Args({**loss.args, **loss.eval_args}, dynamic))
-        reporting = LossTracer(function, evaluating, batch_like(rows.data, at_once))
-    pass_chunk = val_chunk = None
+        reporting = LossTracer(function, evaluating, batch_like(rows.data, at_once), loss.forward)
+    passes, pass_chunk = _Passes(loss, rows, chunk, training, reporting), None
     if rows.length:
         if at_once < rows.length:
             reporting.check_reduction(batch_like(rows.data, rows.length), at_once, reduction)
         for size in step_sizes:
             training.add_step(batch_like(rows.data, size), chunk, rows.source is not None)
-        passes = _Passes(loss, rows, chunk, training, reporting)
-        pass_chunk, val_chunk = passes.over_data(), passes.over_val_data()
+        pass_chunk = passes.over_data()
+    val_chunk = passes.over_val_data() if with_val_loss else None
     for tracer in (training, reporting):
         warn_of_broadcast(tracer.called, parameters)
+    if rows.accumulation and rows.accumulation.size:  # a step's rows are several batches
+        chunk = at_once
     reported = None if reporting is training else reporting.loss(reduction)
     return Splitting(training.loss(reduction), reported, reporting.call_shapes, chunk, pass_chunk, val_chunk)
+
+
+def split_metric(function: Callable[..., Outputs], call_shapes: CallShapes, data: PyTree) -> Loss:
+    """A metric on all of `data`, which is taken in chunks if it is large and that gives the same value."""
+    tracer = MetricTracer(function, call_shapes, data)
+    if data is not None and (scratch := _scratch(tracer.first)) > METRIC_BYTES and rows_of(data) > 1:
+        with contextlib.suppress(Coupled):
+            tracer.add_split(data, even_chunk(rows_of(data), max(1, rows_of(data) * METRIC_BYTES // scratch)), "aux")
+    return tracer.loss("mean").replace(args=[])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,8 +99,9 @@ class _Passes:
         assert rows.length is not None
         data = batch_like(rows.data, rows.length)
         chunk = source.batch_size if isinstance(source, Batches) else self._chunk(rows.length)
-        # With noise, eval_args apply to every pass. Without it, the gradient is tested on the loss that trains.
-        trains = self.training is not self.reporting and not (self.loss.has_key and rows.sampler)
+        # With noise or model state, eval_args apply to every pass. Otherwise the training loss's gradient is tested.
+        trains_otherwise = self.loss.has_key or self.training.shapes.buffers is not None
+        trains = self.training is not self.reporting and not (trains_otherwise and rows.sampler)
         tracers = [self.reporting, self.training] if trains else [self.reporting]
 
         def split(chunk: int) -> None:
@@ -110,7 +131,7 @@ class _Passes:
     def _chunk(self, length: int) -> int | None:
         if self.asked or self.rows.sampler is None:
             return self.asked
-        return even_chunk(length, _pass_rows(self.rows.data, self.rows.sampler.batch_size, self.training))
+        return even_chunk(length, _pass_rows(self.rows.data, self.rows.step_sizes[0], self.training))
 
     def _prepared(
         self, data: PyTree, chunk: int | None, tracers: list[LossTracer], split: Any, streamed: bool
@@ -132,24 +153,29 @@ class _Passes:
         return chunk
 
     def _averaged(self, data: PyTree, chunk: int, tracers: list[LossTracer], reason: str) -> int:
-        """Falls back to combining the chunks' losses, which a minibatch run may ask for if the rows are too many."""
-        sampler, reduction = self.rows.sampler, self.loss.reduction
+        """Falls back to combining the chunks' losses, which a minibatch run may ask for if the rows are too many.
+
+        A model that updates its state is defined on batches, so it needs no asking.
+        """
+        size, reduction, advice = self.rows.step_sizes[0], self.loss.reduction, ""
         fault = f"The loss {reason}, so it needs all {rows_of(data):,} rows at once, and they are too many."
-        if sampler is None:
+        if self.rows.sampler is None:
             raise ValueError(f"{fault} Rewrite it with sums or means over rows, or pass fewer rows.")
-        if self.asked is None or self.asked < sampler.batch_size:
+        if self.asked is None and self.reporting.shapes.buffers is not None:
+            chunk, advice = size, " Pass eval_args to report the model in its evaluation mode."
+        elif self.asked is None or self.asked < size:
             raise ValueError(
-                f"{fault} Pass chunk_size={sampler.batch_size}, or more, to report the {reduction} of the losses of "
+                f"{fault} Pass chunk_size={size}, or more, to report the {reduction} of the losses of "
                 "chunks of that size instead."
             )
         for tracer in tracers:
-            for size in chunk_sizes(rows_of(data), chunk):
-                tracer.add_call(batch_like(data, size))
+            for rows in chunk_sizes(rows_of(data), chunk):
+                tracer.add_call(batch_like(data, rows))
         auxes = [jax.tree.leaves(self.reporting.traced(batch_like(data, n)).shapes[1]) for n in (chunk, chunk + 1)]
         if any(a != b or reduction == "sum" or not jnp.issubdtype(a.dtype, jnp.inexact) for a, b in zip(*auxes)):
             raise ValueError(f"{fault} Only means over rows can be taken from chunks, so return those in aux.")
         warnings.warn(
-            f"{fault} What is reported is the {reduction} of the losses of chunks of {chunk:,}.", stacklevel=2
+            f"{fault} What is reported is the {reduction} of the losses of chunks of {chunk:,}.{advice}", stacklevel=2
         )
         return chunk
 
@@ -158,10 +184,15 @@ def _fits_whole(tracer: LossTracer, data: PyTree, streamed: bool) -> bool:
     if streamed and tree_bytes(data) > WHOLE_STREAM_BYTES:
         return False
     try:
-        jaxpr = tracer.of_rows(data).whole.code.jaxpr
+        return _scratch(tracer.of_rows(data).whole) <= WHOLE_PASS_BYTES
     except Coupled:
         return False
-    return Cost().add(jaxpr, [True] * len(jaxpr.invars)).scratch <= WHOLE_PASS_BYTES
+
+
+@memoized(lambda traced: traced.code.fingerprint)
+def _scratch(traced: Traced) -> int:
+    """The bytes of its intermediate values."""
+    return int(Cost().add(traced.code.jaxpr, [True] * len(traced.code.jaxpr.invars)).scratch)
 
 
 def _cached_chunk(data: PyTree, chunk: int, x: PyTree) -> int:

@@ -20,8 +20,13 @@ from gdjax.split.statistics import RowFunction
 class LossTracer:
     """The traces of one loss. `batch` is the first shape that `function` is called on. Data is given by its shapes."""
 
-    def __init__(self, function: Callable[..., Any], call_shapes: CallShapes, batch: PyTree) -> None:
-        self.function, self.call_shapes = function, call_shapes
+    differentiated = True
+    subject = "loss"
+
+    def __init__(
+        self, function: Callable[..., Any], call_shapes: CallShapes, batch: PyTree, forward: bool = False
+    ) -> None:
+        self.function, self.call_shapes, self.forward = function, call_shapes, forward
         groups = call_shapes.x, call_shapes.buffers, batch, call_shapes.args.shapes, call_shapes.key
         names = "x", "", "rows", "", "key"
         self.sources = tuple(name for name, group in zip(names, groups) for _ in jax.tree.leaves(group))
@@ -36,22 +41,23 @@ class LossTracer:
         return Outputs(*self.first.shapes)
 
     def loss(self, reduction: str) -> Loss:
-        return Loss(self.traces, self.call_shapes.args.arrays, reduction, tuple(self.splits.values()))
+        args, splits = self.call_shapes.args.arrays, tuple(self.splits.values())
+        return Loss(self.traces, args, reduction, splits, forward=self.forward, first=next(iter(self.traces)))
 
     def traced(self, batch: PyTree) -> Traced:
         if (name := batch_name(batch)) not in self.called:
             # Differentiating one shape is enough to detect an edited custom derivative.
-            differentiated = not self.called or self.first.gradient is not None
+            differentiated = self.differentiated and (not self.called or self.first.gradient is not None)
             try:
                 self.called[name] = self.call_shapes.trace(self.function, batch, differentiated)
             except Exception as error:
                 if self.called:
                     error.add_note(
-                        f"The loss works on the first shape of batch, but not on {name}. It must take any number "
-                        "of rows: it is also given an epoch's short last batch, and all the data."
+                        f"The {self.subject} works on the first shape of batch, but not on {name}. It must take any "
+                        "number of rows: it is also given an epoch's short last batch, and all the data."
                     )
                 elif isinstance(error, TypeError):
-                    error.add_note(_how_it_is_called(self.call_shapes, batch))
+                    error.add_note(_how_it_is_called(self.subject, self.call_shapes, batch))
                 raise
         return self.called[name]
 
@@ -73,8 +79,9 @@ class LossTracer:
             return
         try:
             self.add_split(batch, chunk, gradient=True)
-            if self.shapes.residuals and not streamed:
-                self.add_split(batch, chunk, "residuals")
+            for output in ("residuals", "buffers"):
+                if getattr(self.shapes, output) is not None and not streamed:
+                    self.add_split(batch, chunk, output)
         except Coupled as error:
             raise ValueError(
                 f"The loss {error}, so chunk_size would change its gradient. Leave that out, or rewrite the loss with "
@@ -87,7 +94,7 @@ class LossTracer:
         """Prepares for the loss on `data` in chunks, with one more of its `Outputs`, or raises `Coupled`."""
         name = split_name(data, chunk, output)
         if name not in self.splits:
-            self.splits[name], parts = self.of_rows(data).split(chunk, name, output, gradient)
+            self.splits[name], parts = self.of_rows(data).split(chunk, name, output, gradient and not self.forward)
             self.traces |= parts
         split = self.splits[name]
         if streamed and (not split.adds_up or (gradient and split.roles is None)):
@@ -104,12 +111,18 @@ class LossTracer:
             raise ValueError("reduction is 'sum', but the loss is not a sum over rows. Pass reduction='mean'.")
 
 
-def _how_it_is_called(call_shapes: CallShapes, batch: PyTree) -> str:
+class MetricTracer(LossTracer):
+    differentiated = False
+    subject = "metric"
+
+
+def _how_it_is_called(subject: str, call_shapes: CallShapes, batch: PyTree) -> str:
     names = [*call_shapes.args.keywords(call_shapes.args.shapes), *["key"] * (call_shapes.key is not None)]
-    given = ", ".join(["params", *["batch"] * (batch is not None), *(f"{name}=..." for name in names)])
+    positions = {"params": True, "model_state": call_shapes.model_state, "batch": batch is not None}
+    given = ", ".join([*filter(positions.get, positions), *(f"{name}=..." for name in names)])
     shapes = jax.tree.map(lambda like: f"{like.dtype}{list(like.shape)}", batch)
     return (
-        f"gdjax calls loss({given}){'' if batch is None else f', where batch is {shapes}'}. A batch comes from data=, "
-        "other keywords from args=, and key= from has_key=True. For a table's columns by name, pass dict(table) "
-        "or, in polars, table.to_dict()."
+        f"gdjax calls {subject}({given}){'' if batch is None else f', where batch is {shapes}'}. A batch comes from "
+        "data=, other keywords from args=, and key= from has_key=True. For a table's columns by name, pass "
+        "dict(table) or, in polars, table.to_dict()."
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from gdjax.core.partition import Buffer, Partition
 from gdjax.core.tracing import Code, Traced
 from gdjax.core.unstable import Literal, opened
 from gdjax.core.weak import memoized
+from gdjax.run.objective import Outputs
 
 FLAT = ("stop_gradient", "sign", "floor", "ceil", "round")
 
@@ -42,6 +44,22 @@ def warn_of_stored_keys(traced: Traced, partition: Partition, parameters: int) -
         warnings.warn(
             "The loss draws from a key that is stored in the parameters, which never changes, so every step and every "
             "reported loss has the same noise. For dropout, use has_key=True and pass that key to the model.",
+            stacklevel=2,
+        )
+
+
+def warn_of_statistics(traced: Traced, partition: Partition, parameters: int) -> None:
+    """Warns of running statistics among the parameters, unless the loss updates those in place."""
+    statistics, written = (
+        partition.running_statistics(),
+        Outputs(*traced.code.out_tree.unflatten(traced.code.jaxpr.outvars)).buffers,
+    )
+    given = traced.code.arguments[parameters:][: partition.buffer_count]
+    if statistics and all(map(operator.is_, written or (), given)):
+        warnings.warn(
+            f"start{statistics[0]} is a running statistic of batch normalization, and the loss does not update it, so "
+            "it will not suit the trained weights. With Flax linen or Equinox, pass such statistics as model_state=. "
+            "If they are meant to stay fixed, let the loss close over them.",
             stacklevel=2,
         )
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from gdjax.pytree import PyTree, tree_norm, tree_where
+from gdjax.run.measure import as_floats
 from gdjax.run.problem import Problem
 from gdjax.run.status import RUNNING
 from gdjax.run.step import RunState, observe, solution
@@ -66,7 +67,22 @@ def record(problem: Problem, run: RunState) -> dict[str, PyTree]:
     if "params" in names:
         values["params"] = problem.config.partition.narrow(solution(problem, run))
     values = observe(problem, run, [name for name in names if name not in values]) | values
+    if "aux" in names:
+        values["aux"] = as_floats(values["aux"], problem.config.dtype)
     return {name: values[name] for name in names}
+
+
+def blank_record(problem: Problem, run: RunState) -> dict[str, PyTree]:
+    """A point of history filled with NaN, made without tracing the loss unless it holds aux."""
+    config = problem.config
+    like = {name: metric.shapes.aux for name, metric in problem.metrics.items()}
+    if "aux" in config.recorded:
+        like["aux"] = jax.eval_shape(lambda: observe(problem, run, ["aux"])["aux"])
+    like = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
+    like = as_floats(like, config.dtype) | {"params": config.partition.narrow(run.x)}
+    return jax.tree.map(
+        lambda a: jnp.full_like(a, jnp.nan), {name: like.get(name, run.loss) for name in config.recorded}
+    )
 
 
 def restart_loss_sum(run: RunState, due: Array) -> RunState:

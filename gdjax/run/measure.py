@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gdjax.pytree import PyTree, tree_norm
@@ -18,6 +20,11 @@ def with_penalty(problem: Problem, x: PyTree, value: Array) -> Array:
     return value if penalty is None else value + jnp.asarray(penalty).astype(value.dtype)
 
 
+def as_floats(tree: PyTree, dtype: np.dtype) -> PyTree:
+    """A metric or aux as it is kept: in floats, so that NaN can stand for a point that was not reached."""
+    return jax.tree.map(lambda leaf: leaf if jnp.iscomplexobj(leaf) else jnp.asarray(leaf, dtype), tree)
+
+
 def gradient_sizes(problem: Problem, x: PyTree, grad: PyTree) -> dict[str, Array]:
     return {"grad_norm": tree_norm(problem.rule.slope(x, grad)).astype(problem.config.dtype)}
 
@@ -25,9 +32,11 @@ def gradient_sizes(problem: Problem, x: PyTree, grad: PyTree) -> dict[str, Array
 def tested_loss(problem: Problem) -> Loss:
     """The loss whose gradient is tested.
 
-    `eval_args` that switch noise off apply to it. Others do not, since they would make it another problem.
+    `eval_args` apply to it if they may switch off noise or updates of the model's state. Otherwise they would make
+    it another problem.
     """
-    return (problem.config.has_key and problem.reported_loss) or problem.loss
+    trains_otherwise = problem.config.has_key or problem.config.stateful
+    return (trains_otherwise and problem.reported_loss) or problem.loss
 
 
 def measure(problem: Problem, x: PyTree, buffers: list[Array], names: Collection[str]) -> dict[str, Any]:
@@ -48,5 +57,7 @@ def measure(problem: Problem, x: PyTree, buffers: list[Array], names: Collection
         values["val_loss"] = reported.value(x, inputs, problem.val_data, config.val_chunk)[0]
     held_out = problem.data if problem.val_data is None else problem.val_data
     for name in filter(names.__contains__, problem.metrics):
-        values[name] = jnp.asarray(problem.metrics[name](x, buffers, held_out, reported.args, inputs.key), config.dtype)
+        metric = problem.metrics[name].replace(args=reported.args)
+        found = metric.value(x, inputs, held_out, metric.splits[0].chunk if metric.splits else None)[1]
+        values[name] = as_floats(found, config.dtype)
     return values

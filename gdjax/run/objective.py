@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.core.tracing import Code, Traced
-from gdjax.data.chunks import over_chunks, rows_of, widened
+from gdjax.data.chunks import over_chunks, rows_at, rows_of, widened
 from gdjax.data.source import Streamed, whole
-from gdjax.pytree import PyTree, Record, real_dtype, static, tree_dot
+from gdjax.pytree import PyTree, Record, real_dtype, static, tree_add_scaled, tree_dot
 from gdjax.rules.base import Evaluation, uphill
-from gdjax.run.split import SEPARATOR, Split, SplitLoss, part_name
+from gdjax.run.split import Split, SplitLoss, part_name
 
 
 class SumOfSquares(Record):
@@ -88,11 +88,13 @@ class Loss(Record):
     reduction: str = static()
     splits: tuple[Split, ...] = static(())
     rows_sharding: Any = static(None)  # splits each batch across devices
+    forward: bool = static(False)  # whether gradients are taken in forward mode
+    first: str = static("")  # the name of the trace that was made first
 
     @property
     def shapes(self) -> Outputs:
-        """The shapes of what it returns for some batch."""
-        return Outputs(*next(traced.shapes for name, traced in self.traces.items() if SEPARATOR not in name))
+        """The shapes of what it returns for its first shape of batch."""
+        return Outputs(*self.traces[self.first].shapes)
 
     def value(self, x: PyTree, inputs: Inputs, batch: PyTree, chunk: int | None) -> tuple[Array, PyTree]:
         """The loss and aux."""
@@ -110,12 +112,24 @@ class Loss(Record):
             assert batch.totals is not None
             return batch.totals.value_and_grad
         if _fits(batch, chunk):
-            value, grad = self._call_with_gradient(x, inputs, batch)
+            value, grad, _ = self._call_with_gradient(x, inputs, batch)
+        elif self.forward:
+            value, grad, _ = self._differentiated(lambda x: (self.value(x, inputs, batch, chunk)[0], None), x)
         elif split := self.split_of(inputs, batch, chunk, gradient=True):
             value, grad = _typed(x, *split.value_and_grad(x, batch))
         else:
             return self._in_one_pass(x, inputs, batch, chunk, gradient=True)
         return value, uphill(grad)
+
+    def evaluation(self, x: PyTree, inputs: Inputs, batch: PyTree, chunk: int | None) -> Evaluation:
+        """The value and the gradient, with the buffers as the loss leaves them."""
+        if self.shapes.buffers is None:
+            return Evaluation(*self.value_and_grad(x, inputs, batch, chunk))
+        if _fits(batch, chunk) and self.traces[batch_name(batch)].gradient is None:
+            value, grad, buffers = self._call_with_gradient(x, inputs, batch)
+            return Evaluation(value, uphill(grad), buffers=buffers)
+        buffers = self._output("buffers", x, inputs, batch, chunk)
+        return Evaluation(*self.value_and_grad(x, inputs, batch, chunk), buffers=buffers)
 
     def residuals(self, x: PyTree, inputs: Inputs, batch: PyTree, chunk: int | None) -> Array:
         """The vector whose squares add up to the loss."""
@@ -170,10 +184,29 @@ class Loss(Record):
         given = x, inputs, data, chunk, gradient
         return self.from_sums(*given, over_chunks(lambda *rows: (self.sums(*given, *rows), None), data, chunk)[0])
 
-    def _call_with_gradient(self, x: PyTree, inputs: Inputs, batch: PyTree) -> tuple[Array, PyTree]:
+    def _call_with_gradient(self, x: PyTree, inputs: Inputs, batch: PyTree) -> tuple[Array, PyTree, PyTree]:
+        """The value, the gradient and the buffers."""
         if (gradient := self.traces[batch_name(batch)].gradient) is not None:
-            return _typed(x, *gradient(x, inputs.buffers, batch, self.args, inputs.key))
-        return jax.value_and_grad(lambda x: self._call(x, inputs, batch).value)(x)
+            return _typed(x, *gradient(x, inputs.buffers, batch, self.args, inputs.key), None)
+
+        def value_and_buffers(x: PyTree) -> tuple[Array, PyTree]:
+            outputs = self._call(x, inputs, batch)
+            return outputs.value, outputs.buffers
+
+        return self._differentiated(value_and_buffers, x)
+
+    def _differentiated(self, function: Callable[[PyTree], Any], x: PyTree) -> tuple[Array, PyTree, PyTree]:
+        """The value, the gradient and the rest, of a function that returns a value and the rest."""
+        if self.forward:
+            grad, (value, rest) = jax.jacfwd(lambda x: ((found := function(x))[0], found), has_aux=True)(x)
+            return value, jax.tree.map(lambda g, like: g.astype(like.dtype), grad, x), rest
+        try:
+            (value, rest), grad = jax.value_and_grad(function, has_aux=True)(x)
+        except ValueError as error:
+            if "while_loop" in str(error):
+                error.add_note("For a loss with a while_loop, pass grad='forward'.")
+            raise
+        return value, grad, rest
 
     def _call(self, x: PyTree, inputs: Inputs, batch: PyTree) -> Outputs:
         traced = self.traces[batch_name(batch)]
@@ -194,7 +227,7 @@ class BoundLoss:
     pass_chunk: int | None
 
     def value_and_grad(self, x: PyTree) -> Evaluation:
-        return Evaluation(*self.loss.value_and_grad(x, self.inputs, self.batch, self.chunk))
+        return self.loss.evaluation(x, self.inputs, self.batch, self.chunk)
 
     def value(self, x: PyTree) -> Array:
         return self.loss.value(x, self.inputs, self.batch, self.chunk)[0]
@@ -206,7 +239,45 @@ class BoundLoss:
     def whole(self) -> BoundLoss:
         if isinstance(self.data, Streamed):
             raise ValueError("This rule passes over all the data within a step, so the data cannot be streamed.")
-        return dataclasses.replace(self, batch=self.data, chunk=self.pass_chunk)
+        return BoundLoss(self.loss, self.inputs, self.data, self.pass_chunk, self.data, self.pass_chunk)
+
+
+class Accumulation(NamedTuple):
+    """The batches whose gradients are averaged for one update."""
+
+    batches: int
+    size: int | None  # rows in each; None if they differ only in their keys
+
+
+@dataclasses.dataclass(frozen=True)
+class AccumulatedLoss(BoundLoss):
+    """The mean of the losses of several batches, which `batch` holds in turn. Each sees the buffers of the last."""
+
+    accumulation: Accumulation
+
+    def value_and_grad(self, x: PyTree) -> Evaluation:
+        (count, size), shapes = self.accumulation, self.loss.shapes
+
+        def add(index: Any, total: Evaluation, rows: int | None = size) -> Evaluation:
+            batch = self.batch if rows is None else rows_at(self.batch, index * size, rows)
+            inputs = Inputs(total.buffers or self.inputs.buffers, self.inputs.key).folded(index)
+            found = self.loss.evaluation(x, inputs, batch, self.chunk)
+            # A short batch's mean counts for its rows. Its sum is smaller as it is.
+            share = 1 / count if rows is None or self.loss.reduction == "sum" else rows / rows_of(self.batch)
+            value, grad = tree_add_scaled(total[:2], share, found[:2])
+            return Evaluation(value, grad, buffers=found.buffers)
+
+        total = Evaluation(jnp.zeros((), real_dtype((x, shapes.value))), jax.tree.map(jnp.zeros_like, x))
+        total = total._replace(buffers=None if shapes.buffers is None else self.inputs.buffers)
+        full, rest = (count, 0) if size is None else divmod(rows_of(self.batch), size)
+        total = jax.lax.fori_loop(0, full, add, total) if full else total
+        return add(full, total, rest) if rest else total
+
+    def value(self, x: PyTree) -> Array:
+        return self.value_and_grad(x).value
+
+    def residuals(self, x: PyTree) -> Array:
+        raise ValueError("This rule works on one batch's residuals, so it cannot be used with accumulate.")
 
 
 def _fits(batch: PyTree, chunk: int | None) -> bool:

@@ -16,7 +16,7 @@ from gdjax.run.packing import unpacked
 from gdjax.run.problem import Problem
 from gdjax.run.result import Result
 from gdjax.run.status import HALTED, PAUSED, RUNNING, Status, looks_diverged
-from gdjax.run.step import RunState, observe, review, solution
+from gdjax.run.step import Best, RunState, as_best, observe, review, solution
 
 
 class Outcome(NamedTuple):
@@ -24,6 +24,7 @@ class Outcome(NamedTuple):
     status: Any
     values: dict[str, Any]  # "loss", and where there are any "grad_norm", "aux", "val_loss" and the metrics
     kept_step: Any = None
+    kept: Best | None = None  # the rest of the run at that step
 
 
 def needs_final_pass(problem: Problem) -> bool:
@@ -40,12 +41,14 @@ def finalize(problem: Problem, run: RunState) -> Outcome:
     if not needs_final_pass(problem):
         return Outcome(run.point, _untested(run.status), {"loss": run.loss, "grad_norm": run.sizes["grad_norm"]})
     run = last_reviewed(problem, run)
-    names, (x, status, kept_step) = reported_names(problem), reported_point(problem, run)
-    values = observe(problem, run, names) if run.best is None else measure(problem, x, run.buffers, names)
-    if config.noisy:
-        finite = jnp.isfinite(values["loss"]) & all_finite(run.x)
+    names, (point, status) = reported_names(problem), reported_point(problem, run)
+    x, buffers = point.x, point.buffers or run.buffers
+    values = observe(problem, run, names) if run.best is None else measure(problem, x, buffers, names)
+    if config.noisy:  # the rows that were skipped still count in the loss
+        finite = (jnp.isfinite(values["loss"]) | bool(config.skip_nonfinite)) & all_finite(run.x)
         status = jnp.where(finite | (status == Status.DIVERGED), status, Status.NONFINITE).astype(jnp.int32)
-    return Outcome(x, status, {name: values[name] for name in names}, kept_step)
+    outcome = Outcome(x, status, {name: values[name] for name in names})
+    return outcome if run.best is None else outcome._replace(kept_step=point.step, kept=point._replace(x=None))
 
 
 def last_reviewed(problem: Problem, run: RunState) -> RunState:
@@ -78,11 +81,11 @@ def judged_status(problem: Problem, outcome: Outcome, run: RunState, first_loss:
     return np.where(diverged, np.int32(Status.DIVERGED), status)
 
 
-def reported_point(problem: Problem, run: RunState) -> tuple[PyTree, Array, Array | None]:
-    """The last point or the best, the status that holds there, and the step of the best."""
-    last = solution(problem, run)
+def reported_point(problem: Problem, run: RunState) -> tuple[Best, Array]:
+    """The last point or the best, and the status that holds there."""
+    last = as_best(problem, run, solution(problem, run), run.loss)
     if run.best is None:
-        return last, run.status, None
+        return last, run.status
     earlier = (run.best.step != run.steps) & (run.best.cost < jnp.inf)
     converged = run.status == Status.CONVERGED
     if problem.config.keep == "loss" and problem.knows_loss:
@@ -91,7 +94,7 @@ def reported_point(problem: Problem, run: RunState) -> tuple[PyTree, Array, Arra
     # A test passed at the last point, which says nothing of an earlier one.
     passed = converged | ((run.status == Status.TARGET_REACHED) & (problem.config.keep != "loss"))
     status = jnp.where(earlier & passed, Status.STALLED, run.status).astype(jnp.int32)
-    return tree_where(earlier, run.best.x, last), status, jnp.where(earlier, run.best.step, run.steps)
+    return tree_where(earlier, run.best, last), status
 
 
 def _untested(status: Any) -> Any:
@@ -101,10 +104,13 @@ def _untested(status: Any) -> Any:
 
 
 def assemble(problem: Problem, run: RunState, outcome: Outcome, history: dict[str, PyTree]) -> Result:
-    partition, values = problem.config.partition, dict(outcome.values)
+    partition, model_state, values = problem.config.partition, problem.config.model_state, dict(outcome.values)
     loss: Any = values.pop("loss")
+    point = outcome.kept or as_best(problem, run, None, loss)
+    buffers = point.buffers or run.buffers
     return Result(
-        params=partition.join(outcome.x, run.buffers),
+        params=partition.join(outcome.x, buffers),
+        model_state=model_state and model_state.join(None, buffers[partition.buffer_count :]),
         loss=loss,
         grad_norm=values.pop("grad_norm") if "grad_norm" in values else np.full(np.shape(loss), np.nan, loss.dtype),
         steps=run.steps,
@@ -112,7 +118,7 @@ def assemble(problem: Problem, run: RunState, outcome: Outcome, history: dict[st
         aux=values.pop("aux", None),
         val_loss=values.pop("val_loss", None),
         metrics=values,
-        state=State(problem.offset + run.steps, unpacked(run.memory), partition.residual(outcome.x)),
+        state=State(problem.offset + point.step, unpacked(point.memory), partition.residual(outcome.x), point.skipped),
         history=unpacked(history),
         kept_step=outcome.kept_step,
     )

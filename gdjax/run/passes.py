@@ -16,7 +16,7 @@ from gdjax.run.measure import tested_loss
 from gdjax.run.objective import Inputs, Loss
 from gdjax.run.outcome import last_reviewed, reported_names, reported_point
 from gdjax.run.problem import Problem
-from gdjax.run.step import RunState, move, solution
+from gdjax.run.step import RunState, buffers_at, move, solution
 
 
 class Pass(NamedTuple):
@@ -47,7 +47,8 @@ class Pass(NamedTuple):
 
 def for_step(problem: Problem, run: RunState, clock: Array) -> Pass:
     """The pass that the next full-batch step needs."""
-    return Pass(problem, move(problem, run, clock + 1).x, problem.inputs(run.buffers, clock + 1), problem.loss)
+    inputs = problem.inputs(buffers_at(problem, run, clock + 1), clock + 1)
+    return Pass(problem, move(problem, run, clock + 1).x, inputs, problem.loss)
 
 
 def for_review(problem: Problem, run: RunState, clock: Array) -> Pass:
@@ -55,8 +56,8 @@ def for_review(problem: Problem, run: RunState, clock: Array) -> Pass:
 
 
 def for_report(problem: Problem, run: RunState, clock: Array) -> Pass:
-    x = reported_point(problem, last_reviewed(problem, run))[0]
-    return _measuring(problem, x, problem.inputs(run.buffers), reported_names(problem))
+    point, _ = reported_point(problem, last_reviewed(problem, run))
+    return _measuring(problem, point.x, problem.inputs(point.buffers or run.buffers), reported_names(problem))
 
 
 def block_totals(

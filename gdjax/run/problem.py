@@ -17,7 +17,7 @@ from gdjax.data.sampling import Sampler, fold
 from gdjax.data.source import Streamed, whole
 from gdjax.pytree import PyTree, Record, static
 from gdjax.rules.base import Rule, State
-from gdjax.run.objective import BoundLoss, Inputs, Loss
+from gdjax.run.objective import AccumulatedLoss, Accumulation, BoundLoss, Inputs, Loss
 from gdjax.run.stopping import Criterion, Stationary
 
 KEY_KIND = "threefry2x32"
@@ -64,16 +64,26 @@ class StaticConfig:
     may_pause: bool  # the rule may stand still for a while and then move again, as under a schedule
     recorded: tuple[str, ...]  # what history holds
     persists: bool = False  # criteria are checked, but end nothing
+    model_state: Partition | None = None  # its buffers follow those of the parameters
+    stateful: bool = False  # the loss updates the buffers
+    scheduled: bool = False  # an argument of the loss follows a schedule, and the last buffer holds the step
+    accumulation: Accumulation | None = None
+    skip_nonfinite: int = 0  # the most batches in a row that may be skipped
 
     @property
     def noisy(self) -> bool:
-        return self.sampler is not None or self.has_key
+        """Whether each step sees another loss."""
+        return self.sampler is not None or self.has_key or self.moves_buffers
+
+    @property
+    def moves_buffers(self) -> bool:
+        return self.stateful or self.scheduled
 
 
 class Problem(Record):
     loss: Loss
     reported_loss: Loss | None  # under eval_args, if there are any
-    metrics: dict[str, Traced]
+    metrics: dict[str, Loss]  # each returns its value as aux, and takes the reported loss's args
     rule: Rule
     stop: tuple[Criterion, ...]
     data: PyTree
@@ -94,7 +104,8 @@ class Problem(Record):
     @property
     def steps_on_totals(self) -> bool:
         """Whether one gradient, added up over chunks, is all that a step needs of the loss."""
-        return self.rule.traits.evaluations == 1
+        plain = not (self.config.stateful or self.config.accumulation or self.loss.forward)
+        return plain and self.rule.traits.evaluations == 1
 
     @property
     def verifies(self) -> bool:
@@ -118,17 +129,19 @@ class Problem(Record):
         return whole(Streamed.like(self.data, sampler and sampler.batch_size))
 
     def batch_share(self, step: Array) -> Array:
-        """This step's batch as a fraction of the data."""
+        """This step's mean batch as a fraction of the data."""
         sampler, dtype = self.config.sampler, self.config.dtype
         if sampler is None:
             return jnp.ones((), dtype)
         short = sampler.is_short(self.offset + step) & (sampler.short_size > 0)
-        return jnp.where(short, sampler.short_size, sampler.batch_size).astype(dtype) / sampler.rows
+        averaged = self.config.accumulation.batches if self.config.accumulation else 1
+        return jnp.where(short, sampler.short_size, sampler.batch_size).astype(dtype) / float(sampler.rows * averaged)
 
     def objective(self, buffers: list[Array], batch: PyTree, step: Array) -> BoundLoss:
         """The loss as this step sees it."""
         config = self.config
-        return BoundLoss(self.loss, self.inputs(buffers, step), batch, config.chunk, self.data, config.pass_chunk)
+        given = self.loss, self.inputs(buffers, step), batch, config.chunk, self.data, config.pass_chunk
+        return AccumulatedLoss(*given, config.accumulation) if config.accumulation else BoundLoss(*given)
 
     def inputs(self, buffers: list[Array], step: Array | None = None) -> Inputs:
         """The loss's inputs at `step`, or with None those for reports, which all share one key."""
@@ -145,3 +158,4 @@ class Origin(Record):
     arrays: tuple[PyTree, list[Array]] | None  # (x, buffers)
     draw: Traced | None
     state: State | None
+    model_state: list[Array] | Traced | None = None  # the buffers that follow those of the parameters

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -11,6 +11,10 @@ from gdjax.pytree import PyTree, Record, static
 from gdjax.rules.base import State
 from gdjax.run.status import Status
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+SHOWN_NUMBERS = 20  # of the parameters or of a metric; more are only counted
 MEANINGS = {
     Status.RUNNING: "it has not ended yet",
     Status.CONVERGED: "a local minimum, to working precision",
@@ -46,7 +50,7 @@ class Remarks:
 
 
 class Result(Record):
-    """How one run ended. `params`, `loss`, `grad_norm`, `aux`, `val_loss` and `metrics` belong to one point."""
+    """How one run ended. Every field but `steps`, `status` and `history` belongs to one point."""
 
     params: PyTree
     loss: Any  # over all the data, with any penalty
@@ -56,10 +60,26 @@ class Result(Record):
     aux: PyTree
     val_loss: Any  # None without val_data
     metrics: dict[str, Any]
-    state: State  # after the last step; pass it as `state=` to continue
+    state: State  # the rule's; pass it as `state=` to continue
     history: dict[str, PyTree]
     kept_step: Any = None  # the step that `params` is from, unless `keep` is "last"
+    model_state: PyTree = None
     remarks: Remarks = static(Remarks())
+
+    @property
+    def success(self) -> Any:
+        """Whether the run converged, or reached its target."""
+        return (self.status == Status.CONVERGED) | (self.status == Status.TARGET_REACHED)
+
+    def to_pandas(self) -> pd.DataFrame:
+        """The history, with a row for each point. Each entry of a tree or an array has a column, like "norms/w"."""
+        import pandas as pd
+
+        if not self.history:
+            raise ValueError("There is no history, since record_every was 0.")
+        names = dict.fromkeys(["step", "loss", "grad_norm", *self.history])
+        columns = {key: values for name in names for key, values in flat_entries(name, self.history[name], 1).items()}
+        return pd.DataFrame(columns).dropna(subset="step").astype({"step": int})
 
     @property
     def coords(self) -> dict[str, Any]:
@@ -75,15 +95,43 @@ class Result(Record):
         if isinstance(self.loss, jax.core.Tracer) or not hasattr(self.loss, "shape") or self.loss.shape:
             return f"Result(loss={self.loss}, status={self.status}, steps={self.steps})"
         status, limits = Status(int(self.status)), self.remarks.limits
-        values = {"loss": self.loss, "grad_norm": self.grad_norm, "val_loss": self.val_loss, **self.metrics}
-        shown = {name: v for name, v in values.items() if v is not None and (name != "grad_norm" or not np.isnan(v))}
+        values = {"loss": self.loss, "grad_norm": self.grad_norm, "val_loss": self.val_loss}
+        values = {name: v for name, v in values.items() if v is not None and (name != "grad_norm" or not np.isnan(v))}
+        shown: dict[str, str] = {}
+        for name, tree in (values | self.metrics | {"params": self.params}).items():
+            shown |= _shown(name, tree)
         width, meaning = max(map(len, shown)), limits.get(status.name, MEANINGS[status])
         lines = [f"{status.name} after {int(self.steps):,} step{'s' * (int(self.steps) != 1)}: {meaning}"]
         lines += [] if self.kept_step is None else [f"kept step {int(self.kept_step):,}"]
+        if self.state.skipped:
+            lines += [f"updates skipped for a bad batch: {int(self.state.skipped):,}"]
         lines += [format_coords(self.coords)] * bool(self.coords)
-        lines += [f"{name:{width}}  {float(v):.6g}  {limits.get(name, '')}".rstrip() for name, v in shown.items()]
+        lines += [f"{name:{width}}  {v}  {limits.get(name, '')}".rstrip() for name, v in shown.items()]
         advice = limits.get(f"{status.name} advice", status.advice)
         return "\n  ".join(lines + [line for line in (self.remarks.note, advice) if line])
+
+
+def flat_entries(name: str, tree: PyTree, leading: int) -> dict[str, np.ndarray]:
+    """Each entry of each leaf, under a name like "norms/w/0". The first `leading` axes are kept."""
+    entries = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        stem, array = [name, *(jax.tree_util.keystr([key], simple=True) for key in path)], np.asarray(leaf)
+        for index in np.ndindex(array.shape[leading:]):
+            entries["/".join([*stem, *map(str, index)])] = array[(..., *index)]
+    return entries
+
+
+def _shown(name: str, tree: PyTree) -> dict[str, str]:
+    """A line for each array of floats, or one for them all if they are large."""
+    arrays = {
+        name + jax.tree_util.keystr(path): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if isinstance(leaf, jax.Array | np.ndarray | np.generic) and jax.dtypes.issubdtype(leaf.dtype, np.inexact)
+    }
+    if (size := sum(array.size for array in arrays.values())) > SHOWN_NUMBERS:
+        return {name: f"{size:,} numbers in {len(arrays):,} array{'s' * (len(arrays) > 1)}"}
+    digits: Any = {"all": lambda number: f"{number.item():.6g}"}
+    return {key: np.array2string(np.asarray(a), formatter=digits).replace("\n", "") for key, a in arrays.items()}
 
 
 def format_value(value: Any) -> str:

@@ -16,7 +16,6 @@ from gdjax.data.chunks import over_chunks, rows_of, widened
 from gdjax.pytree import PyTree
 
 COMBINE = {"add": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
-SEPARATOR = " / "  # in the names of the parts of a split
 
 
 class Role(enum.Enum):
@@ -52,7 +51,7 @@ class Sums(NamedTuple):
 
 
 def part_name(name: str, *place: Any) -> str:
-    return SEPARATOR.join(map(str, (name, *place)))
+    return " / ".join(map(str, (name, *place)))
 
 
 @dataclasses.dataclass(frozen=True)

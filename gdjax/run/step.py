@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gdjax.core.tracing import Traced
 from gdjax.data.source import Totals
 from gdjax.pytree import PyTree, Record, all_finite, tree_norm, tree_sub, tree_where
 from gdjax.rules.base import Evaluation, Tick, restored
@@ -31,16 +32,21 @@ IDLE_STEPS = 32  # this many steps in a row that move no coordinate beyond round
 
 
 class Best(NamedTuple):
+    """The best point at any check, with what a run needs to go on from there."""
+
     x: PyTree
     cost: Array
     step: Array
+    memory: PyTree = None
+    buffers: list[Array] | None = None  # None if they never change
+    skipped: Array | None = None
 
 
 class RunState(Record):
     """A run between steps. Fields that its problem has no use for are None."""
 
     x: PyTree  # the point last evaluated
-    buffers: list[Array]
+    buffers: list[Array]  # at point
     memory: PyTree
     grad: PyTree  # at x
     value: Array | None  # at x, for rules that need it
@@ -57,6 +63,9 @@ class RunState(Record):
     best: Best | None
     loss_sum: tuple[Array, Array] | None  # the sum and weight of batch losses since the last history point
     extras: PyTree = None  # at x, from a rule's own `evaluate`
+    written: list[Array] | None = None  # the buffers as the loss left them at point, which the next step is given
+    skipping: Array | None = None  # bad batches in a row, up to the last
+    skipped: Array | None = None  # updates that were left out for bad batches
 
 
 def begin(problem: Problem, origin: Origin) -> RunState:
@@ -66,6 +75,10 @@ def begin(problem: Problem, origin: Origin) -> RunState:
         x, buffers = origin.draw(problem.rngs.key(Purpose.START))
     else:
         x, buffers = jax.tree.map(jnp.asarray, origin.arrays)
+    if isinstance(origin.model_state, Traced) and problem.rngs is not None:
+        buffers = buffers + origin.model_state(problem.rngs.key(Purpose.START))
+    elif origin.model_state is not None:
+        buffers = buffers + jax.tree.map(jnp.asarray, origin.model_state)
     if origin.state is None:
         x = rule.feasible(packed_like(config.partition, x))
         memory = rule.start(x)
@@ -76,6 +89,7 @@ def begin(problem: Problem, origin: Origin) -> RunState:
         )
         x = rule.feasible(rule.resume(x, memory))
     zero, count = jnp.zeros((), config.dtype), jnp.zeros((), jnp.int32)
+    skipped = None if origin.state is None else origin.state.skipped
     run = RunState(
         x=x,
         buffers=buffers,
@@ -92,9 +106,13 @@ def begin(problem: Problem, origin: Origin) -> RunState:
         idle=count if problem.stop and not config.noisy and not rule.traits.searches else None,
         stop_state=tuple(criterion.start(zero) for criterion in problem.stop),
         trigger=first_trigger(x, zero) if problem.verifies else None,
-        best=Best(x, zero + jnp.inf, count) if config.keep else None,
+        best=None,
         loss_sum=(zero, zero) if config.noisy and "loss" in config.recorded else None,
+        written=buffers if config.stateful else None,
+        skipping=count if config.skip_nonfinite else None,
+        skipped=jnp.asarray(skipped) if skipped is not None else count if config.skip_nonfinite else None,
     )
+    run = run.replace(best=as_best(problem, run, x, zero + jnp.inf)) if config.keep else run
     if rule.traits.evaluations == 1:
         return run
     extras = jax.eval_shape(lambda batch: evaluate(problem, run, batch, count).extras, problem.batch_shapes)
@@ -104,30 +122,35 @@ def begin(problem: Problem, origin: Origin) -> RunState:
 def move(problem: Problem, run: RunState, step: Array) -> RunState:
     # A summed batch is only part of the loss, so it is set against that part of any penalty.
     part = problem.batch_share(step - 1) if problem.config.sampler and problem.loss.reduction == "sum" else None
-    tick = Tick(jnp.maximum(problem.offset + step - 1, 0), run.value, gain=part, extras=run.extras)
+    tick = Tick(jnp.maximum(_updates(problem, run, step) - 1, 0), run.value, gain=part, extras=run.extras)
     update = functools.partial(problem.rule.step, run.x, run.memory, run.grad, tick)
     moves = (run.status == RUNNING) & (step > 0)
     if run.trigger is not None and problem.rule.traits.searches:
         moves &= ~run.trigger.redirected
+    if run.skipping is not None:
+        moves &= run.skipping == 0
     x, memory = updated_if(moves, update, (run.x, run.memory))
     return run.replace(x=x, memory=memory)
 
 
 def evaluate(problem: Problem, run: RunState, batch: PyTree, step: Array) -> Evaluation:
-    objective = problem.objective(run.buffers, batch, step)
+    objective = problem.objective(buffers_at(problem, run, step), batch, step)
     if problem.rule.traits.evaluations == 1:
         return objective.value_and_grad(run.x)
-    return problem.rule.evaluate(objective, run.x, run.memory, Tick(problem.offset + step))
+    return problem.rule.evaluate(objective, run.x, run.memory, Tick(_updates(problem, run, step)))
 
 
 def accept(problem: Problem, run: RunState, evaluation: Evaluation, step: Array) -> RunState:
     """Accepts or rejects `run.x`, given its loss and gradient, and ends the run if it has failed or is done."""
-    config, rule, (value, grad, extras) = problem.config, problem.rule, evaluation[:3]
+    config, rule, (value, grad, extras, written) = problem.config, problem.rule, evaluation[:4]
     live, first, loss = run.status == RUNNING, step == 0, with_penalty(problem, run.x, value)
-    # A noisy run skips the pass over its gradient: a NaN there shows in the next loss.
+    # A noisy run saves the pass over its gradient, unless it may skip the batch: a NaN there shows in the next loss.
     sizes = {} if config.noisy else gradient_sizes(problem, run.x, grad)
-    slope = None if config.noisy else rule.slope(run.x, grad)
+    slope = None if config.noisy and run.skipping is None else rule.slope(run.x, grad)
     finite = jnp.isfinite(loss) & all_finite(slope)
+    if run.skipping is not None:
+        skips = live & ~finite & (run.skipping < config.skip_nonfinite)
+        run, live = _skipped_if(skips, problem, run, step), live & ~skips
     first_loss = jnp.where(live & (first | ((run.first_loss == 0) & finite)), loss, run.first_loss)
     if rule.traits.searches:
         tick = Tick(problem.offset + step, value, extras=extras)
@@ -152,6 +175,8 @@ def accept(problem: Problem, run: RunState, evaluation: Evaluation, step: Array)
         value=None if run.value is None else jnp.where(live, value, run.value),
         extras=tree_where(live, extras, run.extras),
         point=tree_where(taken, run.x, run.point),
+        buffers=tree_where(taken, buffers_at(problem, run, step), run.buffers),
+        written=run.written if written is None else tree_where(taken, written, run.written),
         loss=jnp.where(taken, loss, run.loss),
         sizes=tree_where(taken, sizes, run.sizes),
         first_loss=first_loss,
@@ -191,11 +216,11 @@ def review(problem: Problem, run: RunState, due: Array) -> RunState:
     costs |= {name: sign * values[name] for name, sign in config.signs if sign and name in values}
     if (default := ranking_metric(None, dict(config.signs))) in costs:
         costs[DEFAULT_METRIC] = costs[default]
-    if run.best is not None and config.keep:
-        better = due & (costs[config.keep] <= run.best.cost)
-        run = run.replace(best=tree_where(better, Best(x, costs[config.keep], run.steps), run.best))
     if isinstance(problem.rule, Reducing):  # step 0 repeats the last check of a run that is continued
         run = run.replace(memory=tree_where(due & (run.steps > 0), problem.rule.checked(run.memory, costs), run.memory))
+    if run.best is not None and config.keep:
+        better = due & (costs[config.keep] <= run.best.cost)
+        run = run.replace(best=tree_where(better, as_best(problem, run, x, costs[config.keep]), run.best))
     if not problem.stop or config.persists:
         return run
     reading = Reading(run.steps, x, values, costs, stuck, config.partition.eps, config.may_pause)
@@ -242,6 +267,35 @@ def observe(problem: Problem, run: RunState, names: Collection[str]) -> dict[str
         known |= run.sizes
     missing = [name for name in names if name not in known]
     return (measure(problem, solution(problem, run), run.buffers, missing) if missing else {}) | known
+
+
+def as_best(problem: Problem, run: RunState, x: PyTree, cost: Array) -> Best:
+    """The run as it stands, whose solution is `x`."""
+    return Best(x, cost, run.steps, run.memory, run.buffers if problem.config.moves_buffers else None, run.skipped)
+
+
+def _updates(problem: Problem, run: RunState, step: Array) -> Array:
+    """The rule's count of updates at this step."""
+    return problem.offset + step if run.skipped is None else problem.offset + step - run.skipped
+
+
+def buffers_at(problem: Problem, run: RunState, step: Array) -> list[Array]:
+    """The buffers that the loss is given at this step."""
+    buffers = run.buffers if run.written is None else run.written
+    return [*buffers[:-1], problem.offset + step] if problem.config.scheduled else buffers
+
+
+def _skipped_if(skips: Array, problem: Problem, run: RunState, step: Array) -> RunState:
+    """Counts the skips. A run that skips this step's batch stands at `run.x`, and has learnt nothing there."""
+    assert run.skipping is not None and run.skipped is not None
+    live = run.status == RUNNING
+    return run.replace(
+        point=tree_where(skips, run.x, run.point),
+        buffers=tree_where(skips, buffers_at(problem, run, step), run.buffers),
+        steps=jnp.where(skips, step, run.steps),
+        skipping=jnp.where(skips, run.skipping + 1, jnp.where(live, 0, run.skipping)),
+        skipped=jnp.where(live & (run.skipping > 0), run.skipped + 1, run.skipped),
+    )
 
 
 def _note_movement(problem: Problem, run: RunState, moved: Array) -> RunState:

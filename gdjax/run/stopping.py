@@ -94,23 +94,28 @@ class StepSize(Criterion):
 
 
 class Plateau(Criterion):
-    """`metric` has not beaten its best by more than `min_delta` for `patience` checks in a row."""
+    """`metric` has not beaten its best by more than `min_delta` for `patience` checks in a row.
+
+    The first `after` checks are a grace period, and are ignored.
+    """
 
     patience: Scalar = number(holds=lambda v: (v >= 1) & (v == np.floor(v)), wanted="a whole number, at least 1")
     min_delta: Scalar = nonnegative(0.0)
     metric: str | None = static(None)
+    after: Scalar = number(0, lambda v: (v >= 0) & (v < np.inf) & (v == np.floor(v)), "a whole number, at least 0")
 
     @property
     def needs(self) -> tuple[str, ...]:
         return (self.metric or DEFAULT_METRIC,)
 
     def start(self, zero: Array) -> tuple[Array, Array]:
-        return zero + jnp.inf, zero
+        """The best cost, and the checks since then. Those of the grace period count up to 0."""
+        return zero + jnp.inf, zero - jnp.asarray(self.after).astype(zero.dtype)
 
     def check(self, memory: tuple[Array, Array], reading: Reading) -> tuple[Array, tuple[Array, Array]]:
         best, waited = memory
         cost = reading.costs[self.needs[0]]
-        improved = cost < best - jnp.asarray(self.min_delta).astype(best.dtype)
+        improved = (waited >= 0) & (cost < best - jnp.asarray(self.min_delta).astype(best.dtype))
         waited = jnp.where(improved, 0, waited + 1)
         return ~_at_most(waited + 0.5, self.patience), (jnp.where(improved, cost, best), waited)
 

@@ -4,10 +4,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import linen
 
 import gdjax as gd
+from experiments import batch_norm
+from gdjax.pytree import is_key
 from tests.common import assert_same_bits, key, quadratic, regression, squares
 from tests.rules.helpers import import_nnx
 
@@ -108,21 +111,40 @@ def test_a_run_continues_from_its_state(rule):
         gd.minimize(squares, first.params, gd.GradientDescent(0.1), state=first.state, **options)
 
 
+@pytest.mark.parametrize("library", batch_norm.LIBRARIES)
+def test_a_network_with_batch_normalization_follows_a_plain_loop(library, lenient):
+    nnx = import_nnx() if library == "nnx" else None
+    network = batch_norm.LIBRARIES[library](4, 0.5 if nnx else 0.0)  # NNX draws from its own keys, in either form
+    before, rng = jax.tree.map(np.array, jax.tree.leaves(network.params)), np.random.default_rng(0)
+    x, y = rng.normal(size=(24, 4, 4, 1)).astype(np.float32), rng.integers(10, size=24)
+    options = {"data": (x, y), "batch_size": 8, "sampling": "ordered", "epochs": 1, "record_every": 0}
+    run = batch_norm.swept(network, gd.GradientDescent(gd.Axis("lr", [0.01, 0.1])), **options)[1]
+    params, state = batch_norm.plain_loop(network, optax.sgd)(0.1, zip(np.split(x, 3), np.split(y, 3)))
+    found = nnx.split(run.params, nnx.Param, ...)[1:] if nnx else (run.params, run.model_state)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves((params, state)), strict=True):
+        assert a == b if is_key(b) else np.allclose(a, b, rtol=1e-4, atol=1e-5)
+    logits = jax.jit(lambda: network.apply(params, state, x, key(), False)[0])()
+    np.testing.assert_allclose(run.loss, batch_norm.cross_entropy(logits, y), rtol=1e-4)
+    assert_same_bits(jax.tree.leaves(nnx.state(network.module, nnx.Param) if nnx else network.params), before)
+
+
+def test_what_an_nnx_state_writes_is_carried_under_jit(lenient):
+    nnx, x = import_nnx(), regression()[0] + 5
+    graph, state = nnx.split(nnx.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(0)))
+
+    def solve(rule):
+        return gd.minimize(lambda state, x: jnp.mean(nnx.merge(graph, state)(x) ** 2), state, rule, data=x, steps=2)
+
+    np.testing.assert_allclose(jax.jit(solve)(gd.AdamW(0.1)).params["mean"][...], 0.75 * x.mean(0), rtol=1e-5)
+    assert (state["mean"][...] == 0).all()
+    with pytest.raises(ValueError, match="updates the model's state"):
+        solve(None)
+
+
 def normalized_by_linen():
     layer = linen.BatchNorm(use_running_average=False)
     start = layer.init(key(), regression()[0])
     return start, lambda v, x: layer.apply(v, x, mutable=["batch_stats"])[0], lambda v: v["batch_stats"]
-
-
-def normalized_by_an_nnx_module():
-    nnx = import_nnx()
-    return nnx.BatchNorm(3, rngs=nnx.Rngs(0)), lambda layer, x: layer(x), lambda layer: [layer.var[...]]
-
-
-def normalized_by_an_nnx_state():
-    nnx = import_nnx()
-    graph, state = nnx.split(nnx.BatchNorm(3, rngs=nnx.Rngs(0)))
-    return state, lambda state, x: nnx.merge(graph, state)(x), lambda state: [state["var"][...]]
 
 
 def normalized_by_equinox():
@@ -132,16 +154,12 @@ def normalized_by_equinox():
     return eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "rows", mode="batch"), apply, lambda pair: pair[1]
 
 
-@pytest.mark.parametrize("function", [gd.minimize, gd.sweep])
-@pytest.mark.parametrize(
-    "make", [normalized_by_linen, normalized_by_an_nnx_module, normalized_by_an_nnx_state, normalized_by_equinox]
-)
-def test_running_statistics_are_pointed_out_and_never_decayed(make, function, lenient):
+@pytest.mark.parametrize("make", [normalized_by_linen, normalized_by_equinox])
+def test_running_statistics_in_the_start_are_pointed_out_and_never_decayed(make, lenient):
     start, apply, statistics = make()
     rule = gd.AdamW(0.1, weight_decay=0.5)
     with pytest.warns(UserWarning, match="running statistic"):
-        found = function(lambda p, x: jnp.mean((apply(p, x) - 1) ** 2), start, rule, data=regression()[0], steps=5)
-    found = found if function is gd.minimize else found[0]
+        found = gd.minimize(lambda p, x: jnp.mean((apply(p, x) - 1) ** 2), start, rule, data=regression()[0], steps=5)
     assert found.loss < 1
     assert_same_bits(statistics(found.params), statistics(start))
 

@@ -195,8 +195,8 @@ def metric_as_aux(name: str, metric: Callable[..., Any], ranks: bool) -> Callabl
         found = metric(*args, **{key: value for key, value in keywords.items() if takes_all or key in parameters})
         if ranks:
             return Outputs(np.float32(0), _scalar(f"To rank, the metric {name!r}", found))
-        if found is None or not all(isinstance(leaf, NUMERIC) for leaf in jax.tree.leaves(found)):
-            raise TypeError(f"The metric {name!r} must return numbers or arrays, but returns {found!r:.80}.")
+        if found is None or not all(isinstance(a, NUMERIC) and not jnp.iscomplexobj(a) for a in jax.tree.leaves(found)):
+            raise TypeError(f"The metric {name!r} must return real numbers or arrays, but returns {found!r:.80}.")
         return Outputs(np.float32(0), jax.tree.map(jnp.asarray, found))
 
     return checked

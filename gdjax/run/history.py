@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -72,17 +73,21 @@ def record(problem: Problem, run: RunState) -> dict[str, PyTree]:
     return {name: values[name] for name in names}
 
 
+def record_shapes(problem: Problem, run: RunState) -> dict[str, PyTree]:
+    """The shapes of one point of history. The arguments may be shapes too."""
+
+    def shapes(name: str) -> PyTree:
+        if name in ("params", "aux"):
+            only = problem.replace(config=dataclasses.replace(problem.config, recorded=(name,)))
+            return jax.eval_shape(record, only, run)[name]
+        like = problem.metrics[name].shapes.aux if name in problem.metrics else run.loss
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, problem.config.dtype), like)
+
+    return {name: shapes(name) for name in problem.config.recorded}
+
+
 def blank_record(problem: Problem, run: RunState) -> dict[str, PyTree]:
-    """A point of history filled with NaN, made without tracing the loss unless it holds aux."""
-    config = problem.config
-    like = {name: metric.shapes.aux for name, metric in problem.metrics.items()}
-    if "aux" in config.recorded:
-        like["aux"] = jax.eval_shape(lambda: observe(problem, run, ["aux"])["aux"])
-    like = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
-    like = as_floats(like, config.dtype) | {"params": config.partition.narrow(run.x)}
-    return jax.tree.map(
-        lambda a: jnp.full_like(a, jnp.nan), {name: like.get(name, run.loss) for name in config.recorded}
-    )
+    return jax.tree.map(lambda like: jnp.full(like.shape, jnp.nan, like.dtype), record_shapes(problem, run))
 
 
 def restart_loss_sum(run: RunState, due: Array) -> RunState:

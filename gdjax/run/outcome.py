@@ -103,6 +103,13 @@ def _untested(status: Any) -> Any:
     return xp.where(status == HALTED, int(Status.STALLED), xp.where(status == PAUSED, RUNNING, status))
 
 
+def buffers_of(problem: Problem, result: Result) -> list[Array]:
+    """The buffers at a result's point."""
+    config = problem.config
+    state = config.model_state.buffers(result.model_state) if config.model_state else []
+    return [*config.partition.buffers(result.params), *state, *([result.state.count] if config.scheduled else [])]
+
+
 def assemble(problem: Problem, run: RunState, outcome: Outcome, history: dict[str, PyTree]) -> Result:
     partition, model_state, values = problem.config.partition, problem.config.model_state, dict(outcome.values)
     loss: Any = values.pop("loss")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ from gdjax.plot import canvas
 from gdjax.plot.pivot import checked, line_axes, line_label, others, pivot, value_label
 from gdjax.prepare.call import one_of
 from gdjax.prepare.coordinates import Names
+from gdjax.pytree import PyTree
 from gdjax.results.runs import Runs
 from gdjax.results.table import require_recorded
-from gdjax.run.result import Result
+from gdjax.run.result import Result, flat_entries
 from gdjax.run.status import Status
 
 MAX_LINES, MAX_CROSSES = 32, 200
@@ -35,23 +37,30 @@ def curves(
     Each line is the median over `over`, in a band that holds the middle 80% of the runs. There is one for each value
     of `by`, at the best value of any other axis. A run that finished early keeps its last value in the median, and
     one that failed leaves it at a cross. The default is the loss, and for a `Result` its `val_loss` too.
-    For a table, `x="epoch"` counts passes over the data in place of steps, so that batch sizes compare.
+    For a table, `x="epoch"` counts passes over the data in place of steps, so that batch sizes compare. One entry
+    of a metric that is a tree is named like "norms/w".
     """
     one_of("x", x, ("step",) if isinstance(runs, Result) else ("step", "epoch"))
     if metric == "params":
         raise ValueError("curves draws numbers. For the parameters' path, use gd.plot.paths.")
     beside, metric, heading = ["val_loss"] * (metric is None), metric or "loss", None
     if isinstance(runs, Result):
-        require_recorded(metric, list(runs.history))
-        names = [metric, *(name for name in beside if name in runs.history)]
+        shown = [metric, *(name for name in beside if name in runs.history)]
+        lines_of = {
+            key: v for name in shown for key, v in _entries(name, list(runs.history), runs.history.get, 1).items()
+        }
         failed = np.atleast_1d(np.asarray(runs.status) >= Status.DIVERGED)
         ax, ylabel, drawn = canvas.axes_or_new(ax), canvas.literal(metric), []
-        for name in names:
-            steps, values = (np.atleast_2d(np.asarray(runs.history[each], float)) for each in ("step", name))
-            text = ", ".join(filter(None, [label and canvas.literal(label), name * (len(names) > 1)]))
-            drawn.append(_draw_band(ax, steps, values, failed, {"label": text or None}))
+        for name, values in lines_of.items():
+            steps, values = (np.atleast_2d(np.asarray(each, float)) for each in (runs.history["step"], values))
+            text = ", ".join(filter(None, [label, name if len(lines_of) > 1 else None]))
+            drawn.append(_draw_band(ax, steps, values, failed, {"label": canvas.literal(text) or None}))
     else:
-        require_recorded(metric, checked(runs).recorded)
+        entries = _entries(metric, checked(runs).recorded, runs.curve, 2)
+        if len(entries) > 1:
+            raise ValueError(f"{metric!r} holds {len(entries):,} numbers. Name one, such as {next(iter(entries))!r}.")
+        (values,) = entries.values()
+        steps, failed = runs.curve(x), runs.status >= Status.DIVERGED
         lines = line_axes(runs.coords, by, others(runs.coords, [], over))
         ranker = metric if runs.signs.get(metric) and metric != "loss" else None
         table, ylabel = pivot(runs, lines, ranker, over), value_label(runs, metric, lines, over)
@@ -59,15 +68,15 @@ def curves(
         sample = (runs.coords.numbered | runs.coords.restarts).issuperset(lines)
         order = np.argsort(table.place)
         count = min(MAX_LINES, len(order))
-        entries = np.sort(order[np.linspace(0, len(order) - 1 if sample else count - 1, count).round().astype(int)])
-        colours = canvas.colours(len(entries), len(lines) == 1 and runs.coords.is_quantity(lines[0]))
-        ax, named, drawn = canvas.axes_or_new(ax), canvas.thinned(len(entries), canvas.LEGEND_ENTRIES), []
-        for number, (entry, colour) in enumerate(zip(entries, colours)):
-            own = runs[table.of_run == entry]
+        chosen = np.sort(order[np.linspace(0, len(order) - 1 if sample else count - 1, count).round().astype(int)])
+        colours = canvas.colours(len(chosen), len(lines) == 1 and runs.coords.is_quantity(lines[0]))
+        ax, named, drawn = canvas.axes_or_new(ax), canvas.thinned(len(chosen), canvas.LEGEND_ENTRIES), []
+        for number, (entry, colour) in enumerate(zip(chosen, colours)):
+            own = table.of_run == entry
             words = filter(None, [label and canvas.literal(label), line_label(runs.coords, table.run[entry], lines)])
             style = {"color": colour, "label": ", ".join(words) or None if number in named else None}
-            drawn.append(_draw_band(ax, own.curve(x), own.curve(metric), own.status >= Status.DIVERGED, style))
-        if len(entries) < len(table.run):
+            drawn.append(_draw_band(ax, steps[own], values[own], failed[own], style))
+        if len(chosen) < len(table.run):
             share = f"{count} of {len(order):,}"
             ax.set_title(
                 f"{share}, from the best to the worst" if sample else f"The best {share} settings", size="medium"
@@ -78,6 +87,17 @@ def curves(
     ax.set(xlabel=x, ylabel=ylabel)
     canvas.add_legend(ax, rows_of_crosses=1, title=heading, title_fontsize="small")
     return ax
+
+
+def _entries(name: str, recorded: list[str], curve: Callable[[str], PyTree], leading: int) -> dict[str, np.ndarray]:
+    """The curve of each number in a recorded value, or in the part of it that a name like "norms/w" picks."""
+    whole = name if name in recorded else name.split("/")[0]
+    require_recorded(whole, recorded)
+    entries = flat_entries(whole, curve(whole), leading)
+    picked = {key: values for key, values in entries.items() if f"{key}/".startswith(f"{name}/")}
+    if not picked:
+        raise ValueError(f"The history holds no {name!r}, only {list(entries)!r:.200}.")
+    return picked
 
 
 def _draw_band(

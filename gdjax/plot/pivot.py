@@ -42,6 +42,8 @@ def pivot(runs: Runs, shown: Sequence[str], metric: str | None, over: Names) -> 
     coords = runs.coords
     averaged = [name for name in coords.named(over) if name not in shown]
     values = runs.metric(metric or ranking_metric(None, runs.signs))
+    if np.ndim(values) != 1:
+        raise ValueError(f"This figure needs one number a run, but the metric {metric!r} is an array or a tree.")
     ranker = metric if runs.signs.get(metric or "") else None
     ranker = comparable_metric(ranker, runs.signs, coords, [*averaged, *coords.named(shown)])
     groups, pruned = coords.groups(name for name in coords if name not in averaged), runs.status == Status.PRUNED

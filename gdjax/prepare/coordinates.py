@@ -58,7 +58,7 @@ class Coordinates(Mapping[str, np.ndarray]):
             for name, keyword in cell.arguments
             if keyword in ("loss", "args", "eval_args") or (keyword == "val_data" and name not in numbered)
         }
-        measured = suspects and jobs[0].problem.val_data is not None
+        measured = suspects and "val_loss" in dict(jobs[0].problem.config.signs)
         differing = rival_dims({dims[name] for name in suspects}, jobs) if measured else set()
         rivals = frozenset(name for name in suspects if dims[name] in differing)
         return cls(labels, codes, dims, objective, sum(job.runs for job in jobs), numbered, restarts, rivals)

@@ -16,8 +16,9 @@ import numpy as np
 from gdjax.core.jaxpr import flags_of, varying, walk
 from gdjax.core.tracing import fingerprint
 from gdjax.core.unstable import Literal, bound, opened
-from gdjax.pytree import Column, is_key
+from gdjax.pytree import Column, is_key, one_run
 from gdjax.run.job import Job
+from gdjax.run.objective import batch_name
 
 # Operations that set predictions against targets. A product may be a mask or a weight, which is part of the measure.
 COMPARISONS = ("sub", "gather", "take_along_axis")
@@ -68,7 +69,7 @@ def _measure(job: Job) -> Measure:
     """The part of the reported loss that follows the predictions. If none are found, that is all of it."""
     problem = job.problem
     loss = problem.reported_loss or problem.loss
-    traced = next(iter(loss.traces.values()))
+    traced = loss.traces[batch_name(one_run(problem.val_data)) if problem.data is None else loss.first]
     like = [
         jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, weak_type=v.aval.weak_type) for v in traced.code.jaxpr.invars
     ]

@@ -29,7 +29,7 @@ def with_sources(given: Keywords) -> Keywords:
     """The keywords with `data` as an open `Source` if it is to be streamed, and `val_data` in memory."""
     given = given | {name: collected(given[name]) for name in MAY_HOLD_FRAMES}
     splits = given["batch_size"] is not None or given["chunk_size"] is not None
-    data, val_data = _as_source(_as_dict(given["data"]), splits), _as_dict(given["val_data"])
+    data = _as_source(_as_dict(given["data"]), splits)
     check_indexes(data, "data", given["args"])
     steps = given["steps"] if isinstance(given["steps"], int) else DEFAULT_STEPS
     most = None if given["epochs"] is not None else max(COUNTED_BATCHES, 10 * steps)
@@ -38,11 +38,17 @@ def with_sources(given: Keywords) -> Keywords:
             raise TypeError("Streamed data needs Python between blocks, so it cannot be used inside jit, vmap or grad.")
         data.close()
         data.open(most)
-    if isinstance(val_data, Source):
-        raise TypeError("val_data is held in memory. Pass its arrays or its batches as they are.")
-    if _yields_batches(val_data):
-        val_data = jax.tree.map(lambda *rows: np.concatenate(rows), *(as_arrays(b, "val_data") for b in val_data))
-    return given | {"data": data, "val_data": val_data}
+    return given | {"data": data, "val_data": held_in_memory(given["val_data"], "val_data")}
+
+
+def held_in_memory(data: PyTree, name: str) -> PyTree:
+    """Held-out data with its frames read, and its batches joined if it yields any."""
+    data = _as_dict(collected(data))
+    if isinstance(data, Source):
+        raise TypeError(f"{name} is held in memory. Pass its arrays or its batches as they are.")
+    if _yields_batches(data):
+        return jax.tree.map(lambda *rows: np.concatenate(rows), *(as_arrays(batch, name) for batch in data))
+    return data
 
 
 def collected(tree: PyTree) -> PyTree:

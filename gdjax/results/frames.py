@@ -9,6 +9,7 @@ import numpy as np
 
 from gdjax.pytree import PyTree
 from gdjax.results.table import Table
+from gdjax.run.result import flat_entries
 from gdjax.run.status import Status
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def runs_frame(table: Table, params: bool) -> pandas.DataFrame:
     pd = _pandas()
     status = pd.Categorical.from_codes(table.status - min(Status), [status.name for status in Status])
     names = dict.fromkeys(["steps", "loss", "grad_norm", *table.signs])
-    values = {"status": status} | {name: table.metric(name) for name in names}
+    values = {"status": status} | _flattened({name: table.metric(name) for name in names}, 1)
     values |= _entries(table.params, 1) if params else {}
     return pd.DataFrame(_axes(table, values) | values, index=pd.RangeIndex(len(table), name="run"))
 
@@ -31,7 +32,7 @@ def history_frame(table: Table, params: bool) -> pandas.DataFrame:
     steps = table.curve("step")
     reached = ~np.isnan(steps)
     run = np.nonzero(reached)[0]
-    curves = {name: table.curve(name) for name in table.recorded if name not in ("step", "params")}
+    curves = _flattened({name: table.curve(name) for name in table.recorded if name not in ("step", "params")}, 2)
     curves |= _entries(table.curve("params"), 2) if params else {}
     values = {"step": steps[reached].astype(np.int64)} | {name: curve[reached] for name, curve in curves.items()}
     axes = {name: labels[run] for name, labels in _axes(table, {"run": run} | values).items()}
@@ -47,6 +48,11 @@ def _axes(table: Table, values: dict[str, Any]) -> dict[str, np.ndarray]:
             free += "_axis"
         columns[free] = _plain(labels)
     return columns
+
+
+def _flattened(trees: dict[str, PyTree], leading: int) -> dict[str, np.ndarray]:
+    """A column for each number in the metrics, which may be trees of arrays."""
+    return {key: column for name, tree in trees.items() for key, column in flat_entries(name, tree, leading).items()}
 
 
 def _entries(params: PyTree, leading: int) -> dict[str, np.ndarray]:

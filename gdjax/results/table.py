@@ -92,6 +92,15 @@ class Table:
         return self._column(lambda result: result.params)
 
     @functools.cached_property
+    def model_state(self) -> PyTree:
+        return self._column(lambda result: result.model_state)
+
+    @property
+    def success(self) -> np.ndarray:
+        """Which runs converged, or reached their target."""
+        return self._column(lambda result: result.success)
+
+    @functools.cached_property
     def aux(self) -> PyTree:
         return self._column(lambda result: result.aux)
 

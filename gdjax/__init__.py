@@ -10,10 +10,12 @@ from gdjax.compile.options import COMPILER_OPTIONS
 from gdjax.data.batches import Batches
 from gdjax.data.source import SourceError
 from gdjax.data.stream import Stream
+from gdjax.engine.observers import Observer, Snapshot
 from gdjax.prepare.axis import Axis, derive
 from gdjax.pytree import fraction, nonnegative, number, positive, static
 from gdjax.results.minima.listing import Minima, Minimum
 from gdjax.results.runs import Runs, load
+from gdjax.results.tensorboard import TensorBoard
 from gdjax.rules import *  # noqa: F403
 from gdjax.run.metrics import Maximize, Minimize
 from gdjax.run.objective import SumOfSquares
@@ -23,6 +25,7 @@ from gdjax.run.status import Status
 from gdjax.run.stopping import Criterion, GradNorm, LossBelow, Plateau, Reading, Stationary, StepSize, TimeLimit
 from gdjax.search.halving import SuccessiveHalving
 from gdjax.search.samplers import LogUniform, Uniform, log_range, random_axes, starts_in_box
+from gdjax.search.strategy import Advance, Population, Strategy
 from gdjax.storage.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "COMPILER_OPTIONS",
+    "Advance",
     "Axis",
     "Batches",
     "Checkpoint",
@@ -42,18 +46,23 @@ __all__ = [
     "Minima",
     "Minimize",
     "Minimum",
+    "Observer",
     "Plateau",
+    "Population",
     "Reading",
     "ReduceOnPlateau",
     "Result",
     "Runs",
+    "Snapshot",
     "SourceError",
     "Stationary",
     "Status",
     "StepSize",
+    "Strategy",
     "Stream",
     "SuccessiveHalving",
     "SumOfSquares",
+    "TensorBoard",
     "TimeLimit",
     "Uniform",
     "derive",

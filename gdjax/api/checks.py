@@ -93,8 +93,9 @@ def check_call(calls: Sequence[Keywords], jobs: Sequence[Job]) -> None:
 
 
 def check_traced(execution: Execution) -> None:
-    if execution.progress:
-        raise ValueError("progress needs Python between steps, so it cannot be used inside jit, vmap or grad.")
+    if execution.progress or execution.observers:
+        name = "progress" if execution.progress else "callback"
+        raise ValueError(f"{name} needs Python between steps, so it cannot be used inside jit, vmap or grad.")
     if execution.devices and len(execution.devices) == 1 and execution.devices != local_devices()[:1]:
         raise ValueError("Inside jit, vmap or grad the arguments choose the device, and devices cannot. Leave it out.")
 

@@ -20,8 +20,10 @@ from gdjax.api.placement import prepared_under, solo_group, solved_whole
 from gdjax.api.traced import minimize_traced
 from gdjax.core.unstable import is_tracing
 from gdjax.engine.mesh import without_mesh
+from gdjax.engine.observers import Observer
 from gdjax.prepare.build import prepare
 from gdjax.prepare.call import Call, Execution, Keywords, keywords_of, one_of
+from gdjax.prepare.coordinates import Coordinates
 from gdjax.prepare.expand import first_swept
 from gdjax.prepare.functions import most_dynamic
 from gdjax.prepare.sources import with_sources
@@ -69,6 +71,7 @@ def minimize(
     seed: int = 0,
     diff: str | None = None,
     progress: bool | None = None,
+    callback: Callable[[Any], Any] | Observer | Sequence[Any] | None = None,
     checkpoint: str | os.PathLike[str] | Checkpoint | None = None,
     devices: Any = None,
 ) -> Result:
@@ -114,6 +117,8 @@ def minimize(
         seed: Draws what this seed of a sweep draws.
         diff: How `jax.grad` goes through the run: "unroll" or "implicit".
         progress: Shows or hides the bar. By default a long call shows it in a terminal or notebook.
+        callback: A function that is given the work so far, about once a second and at the end, and may end the call
+            by raising `StopIteration`. Or an `Observer` such as `TensorBoard(folder)`, or a list of those.
         checkpoint: A folder that the run is saved to, and that the same call resumes from.
         devices: A device to run on, or several to split each batch across.
     """
@@ -134,10 +139,10 @@ def minimize(
             check_traced(execution)
             return solved_whole(job, lambda job: minimize_traced(job, execution, diff))
         group, restore = solo_group(job, execution.devices, mesh)
-        executed = execute([group], execution)
+        executed = execute([group], execution, call, Coordinates.of([], [job]), restore=restore)
         if job.problem.stop:
             warn_of_ended_schedules([job], executed.results)
-        return executed.deliver(restore(executed.results[0]))
+        return executed.deliver()
 
 
 def _job_of(given: Keywords) -> Job:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from gdjax.core.unstable import is_tracing
 from gdjax.engine.group import RunGroup
 from gdjax.engine.hosts import Hosts
 from gdjax.engine.mesh import without_mesh
+from gdjax.engine.observers import Observer
 from gdjax.engine.workers import Workers
 from gdjax.prepare.axis import Axis
 from gdjax.prepare.call import Execution, keywords_of, local_devices
@@ -23,10 +23,9 @@ from gdjax.prepare.coordinates import Coordinates
 from gdjax.prepare.expand import MAX_RUNS, jobs_of
 from gdjax.pytree import PyTree, as_count
 from gdjax.results.execute import execute
-from gdjax.results.replay import Part, Recipe
 from gdjax.results.runs import Runs
 from gdjax.rules.base import State
-from gdjax.search.halving import HalvingState, SuccessiveHalving, rule_families
+from gdjax.search.strategy import Search, Strategy
 from gdjax.storage.checkpoint import Checkpoint
 
 
@@ -63,9 +62,10 @@ def sweep(
     state: State | None = None,
     key: Array | None = None,
     seeds: int | Sequence[int] | None = None,
-    prune: SuccessiveHalving | None = None,
+    prune: Strategy | None = None,
     width: int | None = None,
     progress: bool | None = None,
+    callback: Callable[[Any], Any] | Observer | Sequence[Any] | None = None,
     checkpoint: str | os.PathLike[str] | Checkpoint | None = None,
     devices: Any = None,
 ) -> Runs:
@@ -81,7 +81,7 @@ def sweep(
     Args:
         seeds: Adds an axis "seed" with this many values, or with these. Runs of one seed share their random start,
             batch order and noise.
-        prune: A `SuccessiveHalving`, to stop the worse settings early.
+        prune: A `SuccessiveHalving` or another `Strategy`, to stop the worse settings early.
         width: The number of runs that step in lockstep, in place of the plan's own choice.
         devices: Where to run. The default is every local device.
     """
@@ -91,8 +91,8 @@ def sweep(
         call, execution = keywords_of(arguments), Execution.of(arguments)
         if is_tracing():
             raise TypeError("sweep schedules its runs from Python, so it cannot be traced. Inside jit, vmap minimize.")
-        if not isinstance(prune, SuccessiveHalving | None):
-            raise TypeError(f"prune must be a gd.SuccessiveHalving(), but is {prune!r:.80}.")
+        if not isinstance(prune, Strategy | None):
+            raise TypeError(f"prune must be a gd.SuccessiveHalving() or another gd.Strategy, but is {prune!r:.80}.")
         cells, jobs = jobs_of(call)
         jobs = [gathered(job) for job in jobs]
         signs = dict(jobs[0].problem.config.signs)
@@ -109,16 +109,12 @@ def sweep(
             warn_of_ended_schedules(jobs)
         workers = Hosts(jobs).agree(Workers(execution.devices or local_devices()))
         coords = Coordinates.of(cells, jobs)
-        halving = HalvingState(prune, coords, signs, rule_families(cells, jobs)) if prune else None
-        groups = [RunGroup(job, workers, execution.width, together=halving.together if halving else 1) for job in jobs]
-        executed = execute(groups, execution, halving)
+        search = None if prune is None else Search(prune, cells, jobs, coords)
+        groups = [RunGroup(job, workers, execution.width, together=search.together if search else 1) for job in jobs]
+        executed = execute(groups, execution, call, coords, search)
         if may_stop:
             warn_of_ended_schedules(jobs, executed.results)
-        order = np.argsort(coords.groups(coords), kind="stable")
-        parts = list(map(Part.of, groups, executed.results))
-        recipe = Recipe.of(call, jobs, parts[0].plan.backend)
-        seconds = time.monotonic() - execution.started
-        return executed.deliver(Runs(coords.take(order), seconds, signs, parts, order, recipe))
+        return executed.deliver()
 
 
 def _seed_axis(seeds: Any) -> Any:

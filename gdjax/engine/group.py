@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
 from gdjax.compile.cpu.factorizations import FACTORIZATIONS
 from gdjax.compile.planning import plan_for
@@ -15,15 +17,20 @@ from gdjax.compile.programs import Programs
 from gdjax.compile.signature import signature_of
 from gdjax.compile.spacing import spacing_of
 from gdjax.compile.stages import Stages, stages_of
+from gdjax.engine.memory import free_memory
 from gdjax.engine.pacing import Pace
 from gdjax.engine.parking import DeviceStore, HostStore, TileSet, tile_sets_of
 from gdjax.engine.workers import Workers
 from gdjax.pytree import Column, PyTree, tree_bytes
+from gdjax.run.history import finished_history
 from gdjax.run.job import Job
-from gdjax.run.outcome import Outcome, finalize, judged_status
-from gdjax.run.status import RUNNING
+from gdjax.run.outcome import Outcome, assemble, finalize, judged_status
+from gdjax.run.packing import Packed
+from gdjax.run.result import Result
+from gdjax.run.status import RUNNING, Status
 
 RESIDENT_BYTES = 2**12  # a larger shared array is put on each device once, and not sent with every call
+UNCHECKED_BYTES = 2**25  # of results, below which asking how much memory is free would only take time
 
 
 class RunGroup:
@@ -37,6 +44,7 @@ class RunGroup:
         self.spacing = spacing_of(job, self.signature, self.plan.width)
         self._resident: dict[Any, list[Any]] = {}
         self._programs: Programs | None = None
+        self.compiling: list[Future[Any]] = []  # the programs that the first round needs, until they are ready
         self.pace = Pace()
 
     @functools.cached_property
@@ -65,47 +73,60 @@ class RunGroup:
         runs = self.job.runs
         self.marks = self.spacing.marks(self.job.budget)
         self.clock, self.status = np.full(runs, -1, np.int32), np.full(runs, RUNNING, np.int32)
-        self.pruned, self.finalized = np.zeros(runs, bool), np.zeros(runs, bool)
-        self.rung_cost = np.full(runs, np.nan)  # what pruning measured at the first rung
+        self.suspended, self.finalized = np.zeros(runs, bool), np.zeros(runs, bool)
         self.state = (DeviceStore if self.solo else HostStore)(self.signature.run, runs)
         self.records = jax.tree.map(lambda a: np.zeros((runs, len(self.marks), *a.shape), a.dtype), self._record_shapes)
         self.outcomes: HostStore | None = None
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Every array that changes as the runs advance, with one entry a run. These are not copies."""
-        marks = {"clock": self.clock, "status": self.status, "pruned": self.pruned, "concluded": self.finalized}
-        marks["rung_cost"] = self.rung_cost
-        tables = {"state": self.state} | ({"outcome": self.outcomes} if self.outcomes else {})
-        columns = {f"{name}{i}": a for name, table in tables.items() for i, a in enumerate(table.columns())}
-        return marks | columns | {f"record{i}": a for i, a in enumerate(jax.tree.leaves(self.records))}
+    def columns(self) -> dict[str, PyTree]:
+        """All that changes as the runs advance, as host arrays with one entry a run. They are not copies."""
+        return {
+            "clock": self.clock,
+            "status": self.status,
+            "suspended": self.suspended,
+            "finalized": self.finalized,
+            "run": self.state.columns(),
+            "outcome": self.outcomes and self.outcomes.columns(),
+            "history": self.records,
+        }
 
-    def compile(self, copies: dict[Any, Any]) -> list[Future[Any]]:
+    def compile(self, copies: dict[Any, Any]) -> None:
         """Starts compiling, and puts shared arrays on the devices. Groups given one `copies` share those arrays."""
         devices = dict.fromkeys(self.workers.lanes[: 1 if self.solo else None])
-        # A line search nearly always reaches the second-order test, and most runs of other rules never do.
-        stages = [stage for stage in self.stages.all if not stage.verifies or self.job.problem.rule.traits.searches]
-        futures = [self.programs.compile(stage, device) for stage in stages for device in devices]
-        if self.stages.finalize and self.outcomes is None:
-            self.outcomes = (DeviceStore if self.solo else HostStore)(
-                self.programs.shapes(self.stages.finalize), self.job.runs
-            )
-        for device in devices:
-            if device not in self._resident:
-                self._resident[device] = [_placed(leaf, device, copies) for leaf in self._leaves]
-        return futures
+        stages = [stage for stage in self.stages.all if not stage.verifies]
+        self.compiling = [self.programs.compile(stage, device) for stage in stages for device in devices]
+        if self.stages.finalize:
+            store = DeviceStore if self.solo else HostStore
+            self.outcomes = store(self.programs.shapes(self.stages.finalize), self.job.runs)
+        self._resident = {device: [_placed(leaf, device, copies) for leaf in self._leaves] for device in devices}
+        # A line search nearly always reaches the second-order test, so that compiles while the runs advance. Most runs
+        # of other rules never do, and a second-order rule mostly proves its own minimum.
+        traits = self.job.problem.rule.traits
+        if traits.searches and traits.evaluations == 1:
+            self.compile_verification()
+
+    @property
+    def is_compiled(self) -> bool:
+        while self.compiling and self.compiling[-1].done():
+            self.compiling.pop().result()
+        return not self.compiling
 
     def compile_verification(self) -> None:
         for stage in self.stages.all:
             for device in self._resident if stage.verifies else ():
                 self.programs.compile(stage, device)
 
+    def behind(self, limit: int) -> np.ndarray:
+        """A mask of the runs that must go on to reach step `limit`."""
+        return (self.status <= RUNNING) & (self.clock < limit) & ~self.suspended
+
     @property
-    def live(self) -> np.ndarray:
-        return (self.status <= RUNNING) & ~self.pruned
+    def has_begun(self) -> bool:
+        return bool(self.clock.min() >= 0)
 
     @property
     def unfinished(self) -> np.ndarray:
-        """A mask of the runs that have steps left to take, pruned or not."""
+        """A mask of the runs that have steps left to take, suspended or not."""
         return (self.status <= RUNNING) & (self.clock < self.job.budget)
 
     @property
@@ -131,12 +152,79 @@ class RunGroup:
             status=judged_status(self.job.problem, outcome, self.state.tree, self.state.tree.first_loss)
         )
 
+    @property
+    def steps(self) -> np.ndarray:
+        return np.asarray(self.state.tree.steps).reshape(-1)
+
+    def result(self, halt: int) -> Result:
+        """One run's result if the group is `solo`, and else a result whose arrays have one entry a run.
+
+        `halt` is the status of the runs that were stopped from outside.
+        """
+        outcome = self.outcome
+        return self._assembled(outcome, np.where(outcome.status == RUNNING, self._stopped(halt), outcome.status))
+
+    def result_so_far(self) -> Result:
+        """Like `result`, between two rounds. The history of a run that goes on ends at the last mark that it passed."""
+        outcome, slots = self.outcome, np.searchsorted(self.marks, np.minimum(self.clock, self.steps), "right") - 1
+        if self.unmeasured.any():
+            outcome = self._from_history(outcome, slots)
+        status = np.where(self.unfinished | (outcome.status == RUNNING), self._stopped(RUNNING), outcome.status)
+        reached = np.where(self.unfinished | self.unmeasured, self.marks[slots], self.steps)
+        return self._assembled(outcome, np.where(self.unmeasured, RUNNING, status), reached)
+
+    def _stopped(self, halt: int) -> np.ndarray:
+        return np.where(self.suspended, Status.PRUNED, np.where(self.clock < self.job.budget, halt, Status.MAX_STEPS))
+
+    def _from_history(self, outcome: Outcome, slots: np.ndarray) -> Outcome:
+        """`outcome`, with each unmeasured run's last point and the values in this slot of its history."""
+        unmeasured, rows = self.unmeasured[0] if self.solo else self.unmeasured, np.arange(self.job.runs)
+
+        def replaced(old: Any, new: Any = np.nan) -> Any:
+            return np.where(unmeasured.reshape(unmeasured.shape + (1,) * (old.ndim - unmeasured.ndim)), new, old)
+
+        latest = jax.tree.map(lambda table: table[0, slots[0]] if self.solo else table[rows, slots], self.records)
+        values = {
+            name: jax.tree.map(replaced, old, latest[name]) if name in latest else jax.tree.map(replaced, old)
+            for name, old in outcome.values.items()
+        }
+        return outcome._replace(x=jax.tree.map(replaced, outcome.x, self.state.tree.point), values=values)
+
+    def _assembled(self, outcome: Outcome, status: np.ndarray, recorded_steps: np.ndarray | None = None) -> Result:
+        problem, run, steps = self.job.problem, self.state.tree, self.steps
+        history = finished_history(self.records, self.marks, steps if recorded_steps is None else recorded_steps)
+        if not self.solo:
+            return assemble(problem, run, outcome._replace(status=status.astype(np.int32)), history)
+        result = assemble(problem, run.replace(steps=steps[0]), outcome, jax.tree.map(lambda a: a[0], history))
+        if isinstance(outcome.x, Packed):  # it was unpacked on the host
+            params = jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, result.params)
+            result = result.replace(params=params)
+        return result.replace(steps=int(steps[0]), status=Status(status[0]))
+
     @functools.cached_property
     def _record_shapes(self) -> PyTree:
         config, run = self.job.problem.config, self.signature.run
         return {
             n: jax.eval_shape(config.partition.narrow, run.x) if n == "params" else run.loss for n in config.recorded
         }
+
+
+def allocate(groups: Sequence[RunGroup]) -> None:
+    """Allocates the groups' arrays, or refuses results that cannot fit in memory."""
+    state_bytes, history_bytes = map(sum, zip(*(group.bytes_needed for group in groups)))
+    total, runs = state_bytes + history_bytes, sum(group.job.runs for group in groups)
+    try:
+        if total > UNCHECKED_BYTES and total > free_memory():
+            raise MemoryError
+        for group in groups:
+            group.allocate()  # a process's own memory limit shows only here
+    except MemoryError:
+        size, state, history = (tqdm.format_sizeof(count, "B") for count in (total, state_bytes, history_bytes))
+        raise MemoryError(
+            f"The results of {runs:,} run{'s' * (runs != 1)} need {size}, more memory than is free: {state} of "
+            f"parameters and rule state, and {history} of history. Use fewer runs or a smaller model, or keep less "
+            "history with a larger record_every or record_every=0."
+        ) from None
 
 
 def _placed(leaf: Any, device: Any, copies: dict[Any, Any]) -> Any:

@@ -56,7 +56,7 @@ class Hosts:
     def exchange(self, groups: Sequence[RunGroup], owners: Sequence[np.ndarray]) -> None:
         if self.size == 1:
             return
-        tables = [(array, owner) for group, owner in zip(groups, owners) for array in group.arrays().values()]
+        tables = [(array, owner) for group, owner in zip(groups, owners) for array in jax.tree.leaves(group.columns())]
         mine = b"".join(array[owner == self.rank].tobytes() for array, owner in tables)
         for rank, message in enumerate(self.gathered(mine)):
             start = 0

@@ -1,15 +1,12 @@
-"""Refuses a call whose results cannot fit in memory, before anything is allocated or compiled."""
+"""How much memory this process has, within the limits of its container."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import psutil
-from tqdm import tqdm
 
-UNCHECKED_BYTES = 2**25
 OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By controller, which version 2 leaves blank: the mount, the files of the limit and the usage, and the prefix of the
 # totals in memory.stat. Neither psutil nor the standard library reads these.
@@ -17,23 +14,6 @@ CGROUP_FILES = {
     "": ("", "memory.max", "memory.current", ""),
     "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
-
-
-@contextlib.contextmanager
-def room_for(runs: int, state_bytes: int, history_bytes: int) -> Iterator[None]:
-    """A context for allocating results. A process's own memory limit shows only when the allocation fails."""
-    total = state_bytes + history_bytes
-    try:
-        if total > UNCHECKED_BYTES and total > free_memory():
-            raise MemoryError
-        yield
-    except MemoryError:
-        size, state, history = (tqdm.format_sizeof(count, "B") for count in (total, state_bytes, history_bytes))
-        raise MemoryError(
-            f"The results of {runs:,} run{'s' * (runs != 1)} need {size}, more memory than is free: {state} of "
-            f"parameters and rule state, and {history} of history. Use fewer runs or a smaller model, or keep less "
-            "history with a larger record_every or record_every=0."
-        ) from None
 
 
 def total_memory() -> int:

@@ -51,16 +51,17 @@ class HostStore:
 
     def __init__(self, like: PyTree, runs: int) -> None:
         shapes, self.treedef = jax.tree.flatten(like)
-        self._keys = {i: shape.dtype for i, shape in enumerate(shapes) if _is_key(shape)}
-        self.leaves: list[Any] = self._blank(shapes, runs)
+        self._keys = {i: shape.dtype for i, shape in enumerate(shapes) if not isinstance(shape.dtype, np.dtype)}
+        raw = [jax.eval_shape(jax.random.key_data, a) if i in self._keys else a for i, a in enumerate(shapes)]
+        self.leaves: list[Any] = [np.zeros(self._shape(runs, shape.shape), shape.dtype) for shape in raw]
 
     @property
     def tree(self) -> PyTree:
         return self.treedef.unflatten(self._typed(self.leaves))
 
-    def columns(self) -> list[np.ndarray]:
-        """The leaves as host arrays with one entry a run. Writing to them changes the store."""
-        return self.leaves
+    def columns(self) -> PyTree:
+        """The tree of host arrays with one entry a run. They are not copies."""
+        return self.treedef.unflatten(self.leaves)
 
     def take(self, tile_set: TileSet) -> list[Any]:
         return self._typed([tile_set.pack(leaf, tile_set.rows) for leaf in self.leaves])
@@ -69,11 +70,8 @@ class HostStore:
         for leaf, new in zip(self.leaves, self._raw(jax.tree.leaves(tree))):
             _as_items(leaf)[tile_set.rows] = _as_items(tile_set.unpack(new))
 
-    def _blank(self, shapes: list[Any], runs: int) -> list[Any]:
-        return [np.zeros((runs, *shape.shape), shape.dtype) for shape in self._raw_shapes(shapes)]
-
-    def _raw_shapes(self, shapes: list[Any]) -> list[Any]:
-        return [jax.eval_shape(jax.random.key_data, a) if i in self._keys else a for i, a in enumerate(shapes)]
+    def _shape(self, runs: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return runs, *shape
 
     def _raw(self, leaves: list[Any]) -> list[Any]:
         return [jax.random.key_data(a) if i in self._keys else a for i, a in enumerate(leaves)]
@@ -87,9 +85,8 @@ class HostStore:
 class DeviceStore(HostStore):
     """The pytree of a lone run, which stays on its device and keeps its sharding."""
 
-    def columns(self) -> list[np.ndarray]:
-        self.leaves = [np.array(a) if hasattr(a, "__array__") else np.zeros(a.shape, a.dtype) for a in self.leaves]
-        return [leaf[None] for leaf in self.leaves]
+    def columns(self) -> PyTree:
+        return self.treedef.unflatten(np.asarray(leaf)[None] for leaf in self.leaves)
 
     def take(self, tile_set: TileSet) -> list[Any]:
         return self._typed(self.leaves)
@@ -97,12 +94,8 @@ class DeviceStore(HostStore):
     def put(self, tile_set: TileSet, tree: PyTree) -> None:
         self.leaves = self._raw(jax.tree.leaves(tree))
 
-    def _blank(self, shapes: list[Any], runs: int) -> list[Any]:
-        return [np.zeros(a.shape, a.dtype) if i in self._keys else a for i, a in enumerate(self._raw_shapes(shapes))]
-
-
-def _is_key(like: Any) -> bool:
-    return not isinstance(like.dtype, np.dtype)
+    def _shape(self, runs: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape
 
 
 def _as_items(array: np.ndarray) -> np.ndarray:

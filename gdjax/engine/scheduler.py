@@ -1,227 +1,207 @@
-"""The scheduler, which advances runs to a given step. Rungs, checkpoints and exchanges happen between rounds."""
+"""The round loop, which advances runs to a given step. Between rounds every run is parked."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 
 from gdjax.compile.cpu.blas import single_threaded_blas
-from gdjax.data.source import SourceError
-from gdjax.engine import resident, streamed
-from gdjax.engine.group import RunGroup
+from gdjax.engine.feeds import Work, feed
+from gdjax.engine.group import RunGroup, allocate
 from gdjax.engine.hosts import Hosts
-from gdjax.engine.loaded import WorkItem
-from gdjax.engine.memory import room_for
-from gdjax.engine.progress import Progress
-from gdjax.engine.workers import Task
-from gdjax.run.status import Status
+from gdjax.engine.loaded import Fed, LoadedTiles
+from gdjax.engine.pacing import turn_steps
+from gdjax.engine.parking import TileSet
+from gdjax.engine.workers import undebugged
+from gdjax.run.status import RUNNING, Status
 
 EXCHANGE_SECONDS = 10.0  # between processes, after which the live runs are assigned afresh
-
-
-class Rung(NamedTuple):
-    limits: Sequence[int]  # a step for each group
-    # May prune or resume runs, once every run has been measured at its limit. True repeats the rung.
-    act: Callable[[Sequence[RunGroup]], bool | None]
-
-
-class Store(Protocol):
-    """What the scheduler needs of a checkpoint."""
-
-    every: float  # seconds between saves
-
-    def recall(self, groups: Sequence[RunGroup]) -> int: ...
-    def restore(self, groups: Sequence[RunGroup]) -> None: ...
-    def save_if_due(self, groups: Sequence[RunGroup], rungs: int) -> None: ...
-    def save(self, groups: Sequence[RunGroup], rungs: int) -> None: ...
-
-
-def advance_alone(group: RunGroup) -> None:
-    """Advances a group to its budget within this process, and does not finalize it."""
-    scheduler = Scheduler([group], Hosts([]), time.monotonic(), Progress([group], False, 1))
-    with scheduler._prepared():
-        scheduler._advance([group.job.budget])
+WHILE_COMPILING = 0.05  # of a round's usual length, so that a group that becomes ready soon joins in
 
 
 class Scheduler:
-    def __init__(self, groups: Sequence[RunGroup], hosts: Hosts, started: float, progress: Progress) -> None:
-        self.groups, self.hosts, self.workers = groups, hosts, groups[0].workers
-        self.halts = [0] * len(groups)  # the status of runs that were stopped from outside; all processes agree on it
-        self._started, self._interrupted = started, False
-        self._terminating = False  # a SIGTERM waits for the runs to be saved
-        self._sigterm_handler: Any = None  # the handler that was set before
-        self._progress = progress
-        self._store: Store | None = None
-        self._rungs_passed = 0
-        self._copies: dict[Any, Any] = {}
+    """Advances the groups of one call.
 
-    def run(self, rungs: Sequence[Rung] = (), store: Store | None = None) -> None:
-        """Advances every run to its end, or as far as time and Ctrl-C allow, and measures it there."""
-        self._store, self._rungs_passed = store, store.recall(self.groups) if store else 0
-        with self._prepared(), contextlib.ExitStack() as stack:
-            if store:
-                store.restore(self.groups)
-                stack.enter_context(self._deferring_termination())
-            stack.enter_context(self._deferring_interrupts())
-            try:
-                self._run_rungs(rungs)
-            except SourceError:
-                if store and self.hosts.size == 1:  # the parked state is still valid
-                    store.save(self.groups, self._rungs_passed)
-                raise
-            if store:
-                self._save(store)
+    Attributes:
+        between_rounds: Called whenever every run is parked, and all processes hold the same runs.
+        interrupting: Set it, at any time, to stop the runs as INTERRUPTED.
+        pausing: Set it, at any time, to end each round at once.
+        halt: The status of the runs that were stopped from outside, or 0. All processes agree on it.
+        paused: Whether any process was pausing at the end of the last round.
+    """
+
+    def __init__(self, groups: Sequence[RunGroup], hosts: Hosts | None = None, started: float | None = None) -> None:
+        self.groups, self.hosts, self.workers = groups, hosts or Hosts([]), groups[0].workers
+        self.between_rounds: Callable[[], None] = lambda: None
+        self.interrupting = self.pausing = self.paused = False
+        self.halt = 0
+        self.exchange_seconds = EXCHANGE_SECONDS
+        self._deadline = (time.monotonic() if started is None else started) + groups[0].job.seconds
 
     @contextlib.contextmanager
-    def _prepared(self) -> Iterator[None]:
-        state, history = map(sum, zip(*(group.bytes_needed for group in self.groups)))
-        with room_for(sum(group.job.runs for group in self.groups), state, history):
-            for group in self.groups:
-                group.allocate()
-        with contextlib.closing(self._progress), contextlib.ExitStack() as stack:
-            self._compile()
+    def prepared(self) -> Iterator[None]:
+        """Allocates the groups, starts to compile their programs, and waits until one group is ready."""
+        allocate(self.groups)
+        copies: dict[Any, Any] = {}
+        for group in self.groups:
+            group.compile(copies)
+            self.between_rounds()
+        while not _ready(self.groups):
+            self.between_rounds()
+        with contextlib.ExitStack() as stack:
+            for source in filter(None, (group.job.source for group in self.groups)):
+                stack.callback(source.close)
             if any(group.factorizes and not group.solo for group in self.groups):
                 stack.enter_context(single_threaded_blas())
             yield
 
-    def _save(self, store: Store) -> None:
-        store.save(self.groups, self._rungs_passed)
-        self.hosts.gathered(b"")  # a process that exits ends the others, so all wait for the one that writes
-
-    def _run_rungs(self, rungs: Sequence[Rung]) -> None:
-        while self._rungs_passed < len(rungs):
-            limits, act = rungs[self._rungs_passed]
-            if not self._advance(limits):
-                break
-            self._finalize()
-            self._rungs_passed += not act(self.groups)
-        else:
-            self._advance([group.job.budget for group in self.groups])
-        self._finalize()
-
-    def _compile(self) -> None:
-        futures = []
-        for group in self.groups:
-            futures += group.compile(self._copies)
-            self._progress.update()
-        for future in futures:
-            while not future.done() and not wait([future], timeout=0.1).done:
-                self._progress.update()
-            future.result()
-
-    def _advance(self, limits: Sequence[int]) -> bool:
-        """Advances the runs to `limits`, one for each group. Returns whether every live run reached its limit."""
-        period = min(
-            self._store.every if self._store else math.inf, EXCHANGE_SECONDS if self.hosts.size > 1 else math.inf
-        )
+    def advance(self, limits: Sequence[int]) -> bool:
+        """Advances the runs that are not suspended to `limits`, one for each group. Returns False if it was halted."""
         while True:
-            behind = [group.live & (group.clock < limit) for group, limit in zip(self.groups, limits)]
-            pending = [mask & (f.clock < 0) if halt else mask for f, mask, halt in zip(self.groups, behind, self.halts)]
+            pending = [group.behind(0 if self.halt else limit) for group, limit in zip(self.groups, limits)]
             if not any(mask.any() for mask in pending):
-                return not any(mask.any() for mask in behind)
-            owners = self.hosts.owners(self.groups, pending)
-            self._work(limits, owners, time.monotonic() + period)
+                return not (self.halt and any(group.behind(limit).any() for group, limit in zip(self.groups, limits)))
+            owners, due = self.hosts.owners(self.groups, pending), time.monotonic() + self.exchange_seconds
+            while self._round(limits, owners) and self.hosts.size > 1 and time.monotonic() < due:
+                pass
             self.hosts.exchange(self.groups, owners)
-            heard = self.hosts.gathered(bytes([self._terminating, *map(self._halt, self.groups)]))
-            terminating, *self.halts = (max(values) for values in zip([0, *self.halts], *heard))
-            if self._store and terminating:
-                self._save(self._store)
-                self._pass_on_termination()
-            elif self._store:
-                self._store.save_if_due(self.groups, self._rungs_passed)
+            heard = self.hosts.gathered(bytes([self.pausing, self._own_halt()]))
+            self.paused, self.halt = any(each[0] for each in heard), max(self.halt, *(each[1] for each in heard))
+            self.between_rounds()
 
-    def _work(self, limits: Sequence[int], owners: Sequence[np.ndarray], deadline: float) -> None:
-        while True:
-            limits = [0 if self._pauses(group) else limit for group, limit in zip(self.groups, limits)]
-            moved = [way.advance(items, self._dispatch) for way, items in self._items(limits, owners)]
-            if not any(moved) or time.monotonic() > deadline:
-                return
+    def measure(self, groups: Sequence[RunGroup]) -> None:
+        """Measures the runs of these groups that have moved since they were last measured."""
+        owners = self.hosts.owners(groups, [group.unmeasured for group in groups])
+        works = [
+            Work(group.job, functools.partial(self._measure, group, tile_set))
+            for group, owner in zip(groups, owners)
+            for tile_set in group.tile_sets(np.flatnonzero(owner == self.hosts.rank))
+        ]
+        feed(works, self.workers)
+        self.hosts.exchange(groups, owners)
 
-    def _finalize(self) -> None:
-        owners = self.hosts.owners(self.groups, [group.unmeasured for group in self.groups])
-        for way, items in self._items([0] * len(owners), owners):
-            way.finalize(items, self._dispatch)
-        self.hosts.exchange(self.groups, owners)
+    def _round(self, limits: Sequence[int], owners: Sequence[np.ndarray]) -> bool:
+        """Advances this process's runs some way, and tests those that pause. Returns whether any work was left."""
+        limits = [0] * len(limits) if self._halted() else limits
+        shares = zip(self.groups, limits, (owner == self.hosts.rank for owner in owners))
+        active = [(group, limit, mine) for group, limit, mine in shares if (mine & group.behind(limit)).any()]
+        if not active:
+            return False
+        compiled = _ready([group for group, _, _ in active])
+        ready = [share for share in active if share[0] in compiled]
+        feed(self._advancing(ready, 1 if len(ready) == len(active) else WHILE_COMPILING), self.workers)
+        feed([work for share in ready for work in self._verifying(*share)], self.workers)
+        return True
 
-    def _items(self, limits: Sequence[int], owners: Sequence[np.ndarray]) -> Iterable[tuple[Any, list[WorkItem]]]:
-        ways: dict[Any, list[WorkItem]] = {}
-        for group, limit, owner in zip(self.groups, limits, owners):
-            item = WorkItem(group, limit, owner == self.hosts.rank, functools.partial(self._pauses, group))
-            ways.setdefault(resident if group.job.source is None else streamed, []).append(item)
-        return ways.items()
+    def _advancing(self, shares: Sequence[tuple[RunGroup, int, np.ndarray]], length: float) -> list[Work]:
+        """The steps of a round that has this share of its usual length."""
+        packed = [
+            (group, limit, clock, until, group.tile_sets(rows))
+            for group, limit, mine in shares
+            for rows, clock, until in _segments(group, limit, mine, length)
+        ]
+        tiles, works = sum(len(tile_set.tiles) for *_, tile_sets in packed for tile_set in tile_sets), []
+        for group, limit, clock, until, tile_sets in packed:
+            turn = until - clock
+            if group.job.source is None:
+                turn = turn_steps(group.programs, tiles, len(self.workers.lanes), turn)
+            if turn < until - clock:
+                tile_sets = [TileSet(tile[None], group.plan) for tile_set in tile_sets for tile in tile_set.tiles]
+            works += [self._turns(group, tile_set, clock, until, turn, limit) for tile_set in tile_sets]
+        return works
 
-    def _dispatch(self, tasks: Sequence[Task]) -> None:
-        if tasks:
-            self.workers.run(tasks, self._progress.update)
-            self._progress.update()
+    def _turns(self, group: RunGroup, tile_set: TileSet, clock: int, until: int, turn: int, limit: int) -> Work:
+        """The work of advancing a tile set to `until`. After each `turn` steps it lets another have its worker."""
 
-    def _pauses(self, group: RunGroup) -> bool:
-        return self._terminating or bool(self._halt(group))
+        def start(device: Any) -> Fed[Work | None]:
+            if clock >= 0 and self._halted():
+                return None
+            loaded = LoadedTiles(group, tile_set, clock, device)
+            yield from loaded.advance(min(until, clock + turn), self._halted)
+            loaded.park()
+            if loaded.clock == limit and group.outcomes is not None and group.job.source is None:
+                yield from loaded.measure()  # which saves loading them again; streamed runs wait to share a pass
+            goes_on = loaded.clock == clock + turn < until and not loaded.status.all()
+            return self._turns(group, tile_set, loaded.clock, until, turn, limit) if goes_on else None
 
-    def _halt(self, group: RunGroup) -> int:
-        if self._interrupted:
+        return Work(group.job, start, steps=True)
+
+    def _verifying(self, group: RunGroup, limit: int, mine: np.ndarray) -> list[Work]:
+        """The second-order tests of the runs that have paused for one."""
+        if group.stages.verify is None or self._halted():
+            return []
+        rows = np.flatnonzero((group.status < RUNNING) & mine)
+        if _stepping(group, limit, mine).any():  # more may pause, and a part-filled tile costs as much as a full one
+            rows = rows[: len(rows) - len(rows) % group.plan.width]
+        if len(rows):
+            group.compile_verification()
+        return [Work(group.job, functools.partial(self._verify, group, tile_set)) for tile_set in group.tile_sets(rows)]
+
+    def _verify(self, group: RunGroup, tile_set: TileSet, device: Any) -> Fed[None]:
+        loaded = LoadedTiles(group, tile_set, 0, device)
+        yield from loaded.verify(self._halted)
+        loaded.park()
+
+    def _measure(self, group: RunGroup, tile_set: TileSet, device: Any) -> Fed[None]:
+        yield from LoadedTiles(group, tile_set, 0, device).measure()
+
+    def _halted(self) -> bool:
+        return self.pausing or bool(self.halt or self._own_halt())
+
+    def _own_halt(self) -> int:
+        if self.interrupting:
             return Status.INTERRUPTED
-        return Status.TIMED_OUT if time.monotonic() - self._started >= group.job.seconds else 0
+        return Status.TIMED_OUT if time.monotonic() >= self._deadline else 0
 
-    @property
-    def interrupted(self) -> bool:
-        return self._interrupted or Status.INTERRUPTED in self.halts
 
-    @contextlib.contextmanager
-    def _deferring_termination(self) -> Iterator[None]:
-        """Defers SIGTERM until the runs are parked and saved, and then raises it for the previous handler."""
-        previous = self._sigterm_handler = signal.getsignal(signal.SIGTERM)
-        if threading.current_thread() is not threading.main_thread() or previous in (signal.SIG_IGN, None):
-            yield
-            return
-        signal.signal(signal.SIGTERM, self._defer_termination)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, self._sigterm_handler)
-            if self._terminating:
-                signal.raise_signal(signal.SIGTERM)
+@undebugged()
+def run_alone(group: RunGroup, measured: bool = True) -> None:
+    """Advances a group to its budget within this process, with nothing to watch or stop it."""
+    scheduler = Scheduler([group])
+    with scheduler.prepared():
+        scheduler.advance([group.job.budget])
+        scheduler.measure([group] if measured else [])
 
-    def _defer_termination(self, *_: Any) -> None:
-        self._terminating = True
 
-    def _pass_on_termination(self) -> None:
-        """Raises a deferred SIGTERM. It returns only if the user's own handler does, and the call then goes on."""
-        if self._terminating:
-            self._terminating = False
-            signal.signal(signal.SIGTERM, self._sigterm_handler)
-            try:
-                signal.raise_signal(signal.SIGTERM)
-            finally:
-                self._sigterm_handler = signal.signal(signal.SIGTERM, self._defer_termination)
+def _ready(groups: Sequence[RunGroup]) -> set[RunGroup]:
+    """The groups that can begin, perhaps after a moment's wait. Streamed ones begin together, to share their reads."""
+    compiling = [group for group in groups if not group.is_compiled]
+    if len(compiling) == len(groups) or any(group.job.source for group in compiling):
+        wait(compiling[0].compiling, timeout=0.1)
+        return set()
+    return set(groups).difference(compiling)
 
-    @contextlib.contextmanager
-    def _deferring_interrupts(self) -> Iterator[None]:
-        """The first Ctrl-C lets the runs be parked and measured. A second one does not wait."""
-        previous = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or not callable(previous):
-            yield
-            return
 
-        def defer(*arguments: Any) -> None:
-            try:
-                previous(*arguments)
-            except KeyboardInterrupt:
-                if self._interrupted:
-                    raise
-                self._interrupted = True
+def _stepping(group: RunGroup, limit: int, mine: np.ndarray) -> np.ndarray:
+    """A mask of this process's runs that are short of `limit` and await no test."""
+    return mine & (group.status == RUNNING) & (group.clock < limit)
 
-        signal.signal(signal.SIGINT, defer)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, previous)
+
+def _segments(group: RunGroup, limit: int, mine: np.ndarray, length: float) -> list[tuple[np.ndarray, int, int]]:
+    """The rows that advance together in this round, each with the step that they are at and the step to reach."""
+    rows = np.flatnonzero(_stepping(group, limit, mine))
+    if not len(rows):
+        return []
+    clocks = group.clock[rows]
+    earliest, until = int(clocks.min()), limit
+    if group.job.source is None:  # a streamed round ends when its time is up
+        span = group.pace.round_steps(group.programs, len(rows), len(group.workers.lanes), earliest)
+        span = max(1, int(length * span))
+        until = limit if limit - earliest < 1.25 * span else earliest + span
+    if clocks.max() == earliest:
+        return [(rows, earliest, until)]
+    starts, counts = np.unique(clocks[clocks < until], return_counts=True)
+    ends = np.full(len(starts), until)
+    # Runs that resume after a test are at many different steps. Sets too small for a tile first merge in pairs: the
+    # earlier advances to the step of the later.
+    few = np.flatnonzero((2 * counts <= group.plan.width) & (starts >= 0))
+    if len(few) > 1:
+        ends[few] = starts[few]
+        ends[few[:-1:2]] = starts[few[1::2]]
+    return [(rows[clocks == clock], clock, end) for clock, end in zip(starts.tolist(), ends.tolist()) if clock < end]

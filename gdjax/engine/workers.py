@@ -32,28 +32,28 @@ class Workers(NamedTuple):
             return (None,)
         return tuple(self.devices[index % len(self.devices)] for index in range(hardware_of(self.devices).workers))
 
-    def run(self, tasks: Sequence[Task], waiting: Callable[[], None]) -> None:
-        """Each worker takes the next task as soon as it is free. `waiting` is called now and then meanwhile."""
+    def run(self, tasks: Sequence[Task]) -> None:
+        """Each worker takes the next task as soon as it is free. A single task runs on the calling thread."""
         pending = collections.deque(tasks)
-        if len(tasks) == 1:
-            return _work_through(pending, self.lanes[0], lambda: False)
+        if len(tasks) <= 1:
+            _work_through(pending, self.lanes[0], lambda: False)
+            return
         x64, abandoned = jax.enable_x64.value, threading.Event()
 
         def work(device: Any) -> None:
             with jax.enable_x64(x64), undebugged():  # the caller may have set it for its own thread only
                 _work_through(pending, device, abandoned.is_set)
 
-        futures = [threads().submit(work, device) for device in self.lanes[: len(tasks)]]
+        futures = {threads().submit(work, device) for device in self.lanes[: len(tasks)]}
         try:
             while futures:
-                done, left = wait(futures, timeout=0.1, return_when="FIRST_EXCEPTION")
+                done, futures = wait(futures, timeout=0.1, return_when="FIRST_COMPLETED")  # signals get in between
                 for future in done:
                     future.result()
-                futures = list(left)
-                waiting()
+                    # No task is left for a worker that is still queued behind a compilation.
+                    futures = {other for other in futures if not other.cancel()}
         finally:
             abandoned.set()
-        return None
 
 
 def _work_through(pending: collections.deque[Task], device: Any, abandoned: Callable[[], bool]) -> None:

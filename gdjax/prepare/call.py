@@ -18,6 +18,7 @@ from gdjax.data.batches import Batches
 from gdjax.data.chunks import rows_of
 from gdjax.data.sampling import SAMPLINGS, Sampler
 from gdjax.data.source import Source
+from gdjax.engine.observers import Observer, observers_of
 from gdjax.pytree import Column, PyTree, as_count, as_number, is_key, one_run
 from gdjax.rules import LBFGS, LevenbergMarquardt
 from gdjax.rules.base import Rule, State
@@ -315,6 +316,7 @@ class Execution(NamedTuple):
     devices: tuple[jax.Device, ...] | None
     width: int | None
     progress: bool | None
+    observers: list[Observer]
     checkpoint: Checkpoint | None
     started: float
 
@@ -325,6 +327,7 @@ class Execution(NamedTuple):
             devices=_as_devices(arguments.get("devices")),
             width=_count(arguments, "width"),
             progress=arguments.get("progress"),
+            observers=[] if arguments.get("callback") is None else observers_of(arguments["callback"]),
             checkpoint=checkpoint if isinstance(checkpoint, Checkpoint | None) else Checkpoint(checkpoint),
             started=time.monotonic(),
         )

@@ -1,71 +1,201 @@
-"""Runs the scheduler over run groups, and collects their results."""
+"""Carries out a call: runs the scheduler with the call's search and observers, and collects what it returns."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from gdjax.data.arrays import first_nonfinite
+from gdjax.data.source import SourceError
 from gdjax.engine.group import RunGroup
 from gdjax.engine.hosts import Hosts
-from gdjax.engine.progress import Progress
+from gdjax.engine.observers import Observer, Observers, ProgressBar, Snapshot
 from gdjax.engine.scheduler import Scheduler
 from gdjax.engine.workers import undebugged
-from gdjax.prepare.call import Execution
-from gdjax.run.history import finished_history
+from gdjax.prepare.call import Execution, Keywords
+from gdjax.prepare.coordinates import Coordinates
+from gdjax.pytree import is_key
+from gdjax.results.replay import Part, Recipe
+from gdjax.results.runs import Runs
+from gdjax.results.saving import encoded
 from gdjax.run.job import Job
 from gdjax.run.metrics import ranking_metric
-from gdjax.run.outcome import assemble
-from gdjax.run.packing import Packed
 from gdjax.run.result import Remarks, Result
-from gdjax.run.status import RUNNING, Status
+from gdjax.run.status import Status
 from gdjax.run.stopping import GradNorm, LossBelow, Plateau
-from gdjax.search.halving import HalvingState
+from gdjax.search.strategy import Search
+from gdjax.storage import digests
 from gdjax.storage.checkpoint import Store
-
-T = TypeVar("T")
 
 
 class Executed(NamedTuple):
     results: list[Result]  # one for each group
-    interrupted: bool
+    answer: Any
+    error: BaseException | None  # Ctrl-C, or what a callback or a strategy raised
 
-    def deliver(self, answer: T) -> T:
-        """Returns `answer`, or after Ctrl-C raises `KeyboardInterrupt` with it as `.partial`."""
-        if not self.interrupted:
-            return answer
-        error: Any = KeyboardInterrupt("The work so far is in this exception's .partial.")
-        error.partial = answer
-        raise error
+    def deliver(self) -> Any:
+        """Returns the answer, or raises the error with the answer as its `.partial`."""
+        if self.error is None:
+            return self.answer
+        self.error.partial = self.answer  # type: ignore[attr-defined]
+        self.error.add_note("The work so far is in this exception's .partial.")
+        raise self.error
 
 
 @undebugged()
-def execute(groups: Sequence[RunGroup], execution: Execution, halving: HalvingState | None = None) -> Executed:
-    hosts, pruning = Hosts([group.job for group in groups]), halving and halving.policy
-    hosts.require_same({"prune": repr(pruning), "checkpoint": execution.checkpoint is not None})
-    rungs = halving.rungs([group.job.budget for group in groups]) if halving else []
-    progress = Progress(
-        groups, execution.progress if hosts.rank == 0 else False, halving.expected_share if halving else 1
-    )
-    scheduler = Scheduler(groups, hosts, execution.started, progress)
+def execute(
+    groups: Sequence[RunGroup],
+    execution: Execution,
+    call: Keywords,
+    coords: Coordinates,
+    search: Search | None = None,
+    restore: Callable[[Result], Result] | None = None,
+) -> Executed:
+    """Runs the groups to their end. The answer is their table, or for a lone run `restore` of its result."""
+    jobs, strategy = [group.job for group in groups], search and search.strategy
+    scheduler = Scheduler(groups, hosts := Hosts(jobs), execution.started)
+    if hosts.size > 1:
+        hosts.require_same({"prune": digests.of_strategy(strategy), "checkpoint": execution.checkpoint is not None})
+
+    def table(results: list[Result]) -> Runs:
+        parts = [Part.of(group, _as_columns(r) if group.solo else r) for group, r in zip(groups, results)]
+        recipe, signs = Recipe.of(call, jobs, parts[0].plan.backend), dict(jobs[0].problem.config.signs)
+        order = np.argsort(coords.groups(coords), kind="stable")
+        return Runs(coords.take(order), time.monotonic() - execution.started, signs, parts, order, recipe)
+
+    def answer(results: list[Result]) -> Runs | Result:
+        return restore(results[0]) if restore else table(results)
+
+    store, watching = None, _watching(execution, search) if hosts.rank == 0 else []
+    if (checkpoint := execution.checkpoint) is not None:
+        saved = search.saved if search else {}
+        store = Store(checkpoint, hosts, lambda results, about: encoded(table(results), about), strategy, saved)
+        watching.insert(0, store)
+        if checkpoint.every is not None:
+            scheduler.exchange_seconds = min(scheduler.exchange_seconds, checkpoint.every)
+    observers, signals = Observers(watching), Signals(scheduler)
+
+    def between_rounds() -> None:
+        if watching:
+            observers.notify(Snapshot(scheduler, answer))
+        if scheduler.paused:
+            hosts.gathered(b"")  # a process that exits ends the others, so all wait for the one that writes
+            signals.pass_on_termination()
+
+    scheduler.between_rounds = between_rounds
     with contextlib.ExitStack() as stack:
-        for source in filter(None, (group.job.source for group in groups)):
-            stack.callback(source.close)
-        store = Store(execution.checkpoint, hosts, pruning) if execution.checkpoint else None
-        if store:
-            stack.callback(store.close)
+        for observer in watching:
+            stack.callback(observer.close)
         try:
-            scheduler.run(rungs, store)
-        except KeyboardInterrupt as error:  # while compiling, or for the second time
-            error.partial = None  # type: ignore[attr-defined]
+            if store:
+                store.open(groups)
+            stack.enter_context(scheduler.prepared())
+            if store:
+                store.restore(groups)
+            stack.enter_context(signals.deferred(termination=store is not None))
+            error = _advance_to_the_end(scheduler, search)
+            results = [group.result(scheduler.halt) for group in groups]
+            results = [result.replace(remarks=_remarks(job, result)) for job, result in zip(jobs, results)]
+        except KeyboardInterrupt as interrupt:  # while compiling, or for the second time
+            interrupt.partial = None  # type: ignore[attr-defined]
             raise
-        results = [collect(group, halt) for group, halt in zip(groups, scheduler.halts)]
-        results = [result.replace(remarks=_remarks(group.job, result)) for group, result in zip(groups, results)]
-    return Executed(results, scheduler.interrupted)
+        except SourceError:
+            if hosts.size == 1:  # the parked state is still valid, so it is saved
+                scheduler.paused = True
+                observers.notify(Snapshot(scheduler, answer))
+            raise
+        if watching:
+            observers.notify(Snapshot(scheduler, answer, results, resumable=bool(store and scheduler.halt)))
+        error = error or observers.error or (KeyboardInterrupt() if signals.interrupted else None)
+        if any(hosts.gathered(b"failed" if error else b"")):  # which also waits for the checkpoint
+            error = error or KeyboardInterrupt("Another process was interrupted.")
+    return Executed(results, answer(results), error)
+
+
+def _watching(execution: Execution, search: Search | None) -> list[Observer]:
+    """The user's observers, and the bar if it was asked for or someone is there to see it."""
+    seen = bool(sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
+    if execution.progress or (seen and execution.progress is None):
+        return [*execution.observers, ProgressBar(bool(execution.progress), search.expected_share if search else 1)]
+    return list(execution.observers)
+
+
+def _advance_to_the_end(scheduler: Scheduler, search: Search | None) -> Exception | None:
+    """Advances and measures the runs, rung by rung if there is a search. Returns what its strategy raised, if any."""
+    groups = scheduler.groups
+    while True:
+        reached = scheduler.advance([search.limit(group) if search else group.job.budget for group in groups])
+        scheduler.measure(groups)
+        try:
+            if not (reached and search and search.act(groups)):
+                return None
+        except Exception as error:
+            scheduler.halt = Status.INTERRUPTED
+            return error
+
+
+class Signals:
+    """Turns Ctrl-C and SIGTERM into requests to the scheduler, so that neither loses the work that was done."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self.interrupted = scheduler, False
+        self._previous: dict[signal.Signals, Any] = {}  # the handlers that were set before
+
+    @contextlib.contextmanager
+    def deferred(self, termination: bool) -> Iterator[None]:
+        if threading.current_thread() is threading.main_thread():
+            if callable(signal.getsignal(signal.SIGINT)):
+                self._previous[signal.SIGINT] = signal.signal(signal.SIGINT, self._on_interrupt)
+            if termination and signal.getsignal(signal.SIGTERM) not in (signal.SIG_IGN, None):
+                self._previous[signal.SIGTERM] = signal.signal(signal.SIGTERM, self._on_termination)
+        try:
+            yield
+        finally:
+            for number, handler in self._previous.items():
+                signal.signal(number, handler)
+            if self._scheduler.pausing:
+                signal.raise_signal(signal.SIGTERM)
+
+    def pass_on_termination(self) -> None:
+        """Raises a deferred SIGTERM. It returns only if the user's own handler does, and the call then goes on."""
+        if self._scheduler.pausing:
+            self._scheduler.pausing = False
+            signal.signal(signal.SIGTERM, self._previous[signal.SIGTERM])
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            finally:
+                self._previous[signal.SIGTERM] = signal.signal(signal.SIGTERM, self._on_termination)
+
+    def _on_termination(self, *_: Any) -> None:
+        self._scheduler.pausing = True
+
+    def _on_interrupt(self, *arguments: Any) -> None:
+        """The first Ctrl-C lets the runs be parked and measured. A second one does not wait."""
+        try:
+            self._previous[signal.SIGINT](*arguments)
+        except KeyboardInterrupt:
+            if self.interrupted:
+                raise
+            self.interrupted = self._scheduler.interrupting = True
+
+
+def _as_columns(result: Result) -> Result:
+    """A lone run's result with a first axis of length 1, as in a table."""
+
+    def column(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
+            return leaf
+        return leaf[None] if is_key(leaf) else np.asarray(leaf)[None]
+
+    return jax.tree.map(column, result.replace(steps=np.int32(result.steps), status=np.int32(result.status)))
 
 
 def _remarks(job: Job, result: Result) -> Remarks:
@@ -88,21 +218,3 @@ def _remarks(job: Job, result: Result) -> Remarks:
     if not note and result.val_loss is not None and not np.isfinite(result.val_loss).all():
         note = first_nonfinite(problem.val_data, "val_data")
     return Remarks(limits=limits, note=note or "")
-
-
-def collect(group: RunGroup, halt: int) -> Result:
-    """One run's result if the group is `solo`, and else a result whose arrays have one entry a run."""
-    run, outcome = group.state.tree, group.outcome
-    stopped = np.where(group.pruned, Status.PRUNED, np.where(group.clock < group.job.budget, halt, Status.MAX_STEPS))
-    status = np.where(outcome.status == RUNNING, stopped, outcome.status).astype(np.int32)
-    steps = np.asarray(run.steps).reshape(-1)
-    history = finished_history(group.records, group.marks, steps)
-    if not group.solo:
-        return assemble(group.job.problem, run.replace(steps=steps), outcome._replace(status=status), history)
-    history = jax.tree.map(lambda array: array[0], history)
-    result = assemble(group.job.problem, run.replace(steps=steps[0]), outcome, history)
-    if isinstance(outcome.x, Packed):  # it was unpacked on the host
-        result = result.replace(
-            params=jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, result.params)
-        )
-    return result.replace(steps=int(steps[0]), status=Status(status[0]))

@@ -12,11 +12,11 @@ import numpy as np
 
 from gdjax.compile.plan import Plan
 from gdjax.engine.group import RunGroup
+from gdjax.engine.scheduler import run_alone
 from gdjax.engine.workers import Workers
-from gdjax.prepare.call import KEYWORDS, Execution, Keywords
+from gdjax.prepare.call import KEYWORDS, Keywords
 from gdjax.prepare.expand import jobs_of
 from gdjax.pytree import as_count
-from gdjax.results.execute import execute
 from gdjax.run.history import Spacing
 from gdjax.run.job import Job
 from gdjax.run.result import Result
@@ -116,8 +116,8 @@ def replay(job: Job, part: Part, row: int, record_every: int | None, record_para
     group = RunGroup(job, Workers((jax.local_devices(backend=part.plan.backend)[0],)), part.plan.width)
     known = {name: value for name, value in vars(part.plan).items() if value is not None}  # a file's may lack some
     group.plan, group.spacing = dataclasses.replace(group.plan, **known), spacing
-    executed = execute([group], Execution.of({}))
-    return executed.deliver(executed.results[0])
+    run_alone(group)
+    return group.result(RUNNING)
 
 
 def _limits(jobs: list[Job]) -> list[tuple[int, float]]:

@@ -79,7 +79,7 @@ class Runs(Table):
                 f"after {original.steps:,} as before. The loss, the data, a library's version or the hardware "
                 f"differs{changes}."
             )
-        return result.replace(status=original.status)
+        return result.replace(status=original.status, remarks=original.remarks)
 
     def to_pandas(self, *, params: bool = False) -> pandas.DataFrame:
         """A row for each run: its axes, status, steps and final values, and if asked a column for each parameter."""
@@ -96,7 +96,9 @@ class Runs(Table):
 
 @without_mesh()
 def load(path: FilePath, like: PyTree = None) -> Runs:
-    """The table that `Runs.save` wrote. Nothing in the file is imported or run.
+    """The table that `Runs.save` wrote, or that of a checkpoint's folder, live or finished.
+
+    Nothing in the file is imported or run, and nothing is written.
 
     Args:
         like: The sweep's start, or anything of its structure, to lend the parameters their classes and functions.

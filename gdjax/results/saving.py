@@ -14,14 +14,18 @@ from gdjax.results.replay import Part, Recipe
 from gdjax.results.table import Table, rows_at
 from gdjax.rules.selection import is_function
 from gdjax.storage.archive import FilePath
-from gdjax.storage.codec import Unsaved
-from gdjax.storage.tables import AXIS_MAPS, AXIS_SETS, StoredPart, StoredTable, read_table, write_table
+from gdjax.storage.codec import Encoder, Unsaved
+from gdjax.storage.tables import AXIS_MAPS, AXIS_SETS, StoredPart, StoredTable, encoded_table, read_table, write_table
 from gdjax.storage.template import Template
 
 NEVER_SAVED = ("data", "val_data")
 
 
 def save_table(table: Table, path: FilePath) -> None:
+    write_table(path, *encoded(table, table._recipe.digests))
+
+
+def encoded(table: Table, digests: dict[str, Any]) -> tuple[dict[str, Any], Encoder]:
     recipe, starts = table._recipe, table._starts
     kept, index = np.unique(table._index, return_inverse=True)
     chosen = np.split(kept, np.searchsorted(kept, starts[1:-1]))
@@ -34,10 +38,10 @@ def save_table(table: Table, path: FilePath) -> None:
         index=index,
         parts=[_stored(part, rows - start) for part, rows, start in zip(table._parts, chosen, starts)],
         call=recipe.call | {name: Unsaved(name) for name in unsaved},
-        digests=recipe.digests,
+        digests=digests,
         sizes=recipe.sizes,
     )
-    write_table(path, stored, Axis)
+    return encoded_table(stored, Axis)
 
 
 def load_table(path: FilePath, like: Any) -> tuple[Any, ...]:

@@ -4,38 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
-import jax
 import numpy as np
 
-from gdjax.engine.group import RunGroup
-from gdjax.engine.scheduler import Rung
-from gdjax.prepare.coordinates import Coordinates
-from gdjax.prepare.expand import Cell
 from gdjax.pytree import as_count, as_number
-from gdjax.rules.base import Rule
-from gdjax.rules.selection import is_deferred
-from gdjax.run.job import Job
-from gdjax.search.ranking import Standings, comparable_metric, costs_of, standings
-from gdjax.search.spending import Spending, rung_step
-from gdjax.search.surrogate import active_subspace, lower_confidence_bound, quantiles
+from gdjax.search.ranking import Standings, comparable_metric, standings
+from gdjax.search.strategy import Advance, Population, Strategy
+from gdjax.search.surrogate import lower_confidence_bound, quantiles
 
-RECALLS = 2
 PROBED = 0.65  # the best share of the settings, from which probes are drawn; the rest hardly ever win
 
 
 @dataclasses.dataclass(frozen=True)
-class SuccessiveHalving:
+class SuccessiveHalving(Strategy):
     """Successive halving (Jamieson and Talwalkar 2016) that goes back for the winners it would have lost.
 
-    Every setting is measured at the share `first` of its budget, and paused. A fast start says little of the end, so
-    the ones that go on are spread from the best to the middling. They are halved at half of the budget. Then, twice,
-    the paused settings most like those that ended best are recalled, and run to the end.
+    Every setting is measured at the share `first` of its budget. A fast start says little of the end, so the probes
+    that go on are spread from the best to the middling. They are halved at half of the budget. Then, `recalls` times,
+    the waiting settings most like those that ended best are run to the end.
 
-    Each of these three rounds finishes as many settings as `share` of all the steps allows, and `at_least` so many.
-    Further rounds replace those that fail, within the same limits. A setting is judged by the mean of `metric` over
-    the axes `over`; if there are no other axes, each run is judged alone. Every rule finishes at least one setting.
+    Each round finishes as many settings as `share` of all the steps allows, and `at_least` so many. A setting is judged
+    by the mean of `metric` over the axes `over`; if there are no other axes, each run is judged alone. Every rule
+    finishes at least one setting.
     """
 
     metric: str | None = None
@@ -43,162 +34,90 @@ class SuccessiveHalving:
     share: float = 1 / 5
     first: float = 1 / 64
     at_least: int = 4
+    recalls: int = 2
 
     def __post_init__(self) -> None:
         as_number("SuccessiveHalving's share", self.share, lambda v: (v > 0) & (v < 1), "above 0 and below 1")
         below = min(self.share, 1 / 2)
         as_number("SuccessiveHalving's first", self.first, lambda v: (v > 0) & (v < below), f"between 0 and {below:g}")
         as_count("SuccessiveHalving's at_least", self.at_least)
+        as_count("SuccessiveHalving's recalls", self.recalls, 0)
 
+    def forecast(self, population: Population) -> tuple[float, float]:
+        count = len(Settings(self, population).rules)
+        together = min(1, self._places(count, count) / count)
+        return together, min(1, self.first + self._place_cost * together)
 
-class HalvingState:
-    """One sweep's pruning. All that it learns is kept in the run groups, so a checkpoint holds it.
+    def act(self, population: Population, state: dict[str, Any]) -> Advance | None:
+        settings, costs = Settings(self, population), population.costs(self.metric, self._averaged(population))
+        early, now = settings.standings(state.setdefault("first_costs", costs)), settings.standings(costs)
+        places = self._places(len(early.failed), np.sum(early.failed < 1))
+        unfinished, waiting = settings.having(population.unfinished), settings.having(population.waiting)
+        tried = state.setdefault("tried", np.zeros_like(waiting))
+        if population.rung == 0:
+            order = _ranked(early, unfinished)
+            chosen = np.union1d(_probes(order, 2 * places), settings.best_of_each_rule(order))
+        elif population.rung == 1:
+            order = _ranked(now, unfinished & ~waiting)
+            chosen = np.union1d(_survivors(order, now, early, places), settings.best_of_each_rule(order))
+        else:
+            ended, failed = ~waiting & (now.failed < 1), tried & ~waiting & (now.failed == 1)
+            count = places if population.rung < 2 + self.recalls else 0
+            if ended.sum() < self.at_least and failed.any():  # rounds grow with the failures, so that they stay few
+                count = max(places, failed.sum() // 2)
+            order = _ranked(early, waiting)
+            recalled = _most_promising(order, tried | ended, settings, early, now)[:count] if count else order[:0]
+            chosen = np.union1d(recalled, settings.owed(order, ended, failed))
+        tried[chosen] = True
+        return Advance(np.isin(settings.numbers, chosen), 1 / 2 if population.rung == 0 else 1)
 
-    The probes are the settings that go on from the first rung.
-    """
-
-    def __init__(
-        self, policy: SuccessiveHalving, coords: Coordinates, signs: Mapping[str, int], families: np.ndarray
-    ) -> None:
-        over = coords.named(policy.over)
-        over = over if len(over) < len(coords) else []
-        self.policy, self._metric = policy, comparable_metric(policy.metric, signs, coords, over)
-        self._sign, judged = signs[self._metric], [name for name in coords if name not in over]
-        _, firsts, self._setting = np.unique(coords.groups(judged), return_index=True, return_inverse=True)
-        telling = [name for name in coords.varying() if name in judged and name not in coords.numbered]
-        self._places = [quantiles(coords.levels(name)[1][firsts]) for name in telling]
-        self._settings, self._family = len(firsts), families[firsts]
-        self._round_cost = RECALLS + 1.5 - (RECALLS + 2) * policy.first  # in budgets, for each place in a round
-        self._full_round = max(policy.at_least, int(self._spare(1) / self._round_cost))
+    def _averaged(self, population: Population) -> list[str]:
+        over = population.coords.named(self.over)
+        return over if len(over) < len(population.coords) else []
 
     @property
-    def together(self) -> float:
-        """The share of the runs that a round finishes."""
-        return min(1, self._full_round / self._settings)
+    def _place_cost(self) -> float:
+        """The budgets that a place in each round costs: two probes, one survivor, and one setting in each recall."""
+        return 2 * (1 / 2 - self.first) + 1 / 2 + self.recalls * (1 - self.first)
 
-    @property
-    def expected_share(self) -> float:
-        return min(1, self.policy.first + self._round_cost * self.together)
+    def _places(self, settings: int, sound: int) -> int:
+        """The settings that a round finishes. Only the `sound` ones would have cost the full sweep their budget."""
+        return max(self.at_least, int((self.share * sound - self.first * settings) / self._place_cost))
 
-    def rungs(self, budgets: Sequence[int]) -> list[Rung]:
-        acts = [(self.policy.first, self._probe), (1 / 2, self._halve), (1, self._recall)]
-        return [Rung([rung_step(share, budget) for budget in budgets], act) for share, act in acts]
 
-    def _probe(self, groups: Sequence[RunGroup]) -> None:
-        for group in groups:
-            group.rung_cost[:] = self._costs(group)
-        early = self._early(groups)
-        probes = self._probes(groups, early, Spending.of(groups, self.policy.first))
-        order = _ranked(early, self._with([group.unfinished for group in groups]))
-        self._only(np.union1d(probes, self._best_of_each_rule(order)), groups)
+class Settings:
+    """The settings that a `SuccessiveHalving` compares. Masks and rankings here have one entry a setting."""
 
-    def _halve(self, groups: Sequence[RunGroup]) -> None:
-        early, now = self._early(groups), self._now(groups)
-        order = _ranked(now, self._with([group.unfinished & ~group.pruned for group in groups]))
-        size = self._round_size(Spending.of(groups, self.policy.first).in_full())
-        survivors = _survivors(order, now, early.mean - now.mean, size)
-        self._only(np.union1d(survivors, self._best_of_each_rule(order)), groups)
+    def __init__(self, policy: SuccessiveHalving, population: Population) -> None:
+        self._coords, self._over = population.coords, policy._averaged(population)
+        comparable_metric(policy.metric, population.signs, self._coords, self._over)
+        self.numbers = population.settings(self._over)  # of each run
+        self._firsts = np.unique(self.numbers, return_index=True)[1]
+        self.rules = population.rules[self._firsts]
 
-    def _recall(self, groups: Sequence[RunGroup]) -> bool:
-        """Resumes the most promising paused settings. Returns whether there is another round."""
-        early, now, spending = self._early(groups), self._now(groups), Spending.of(groups, self.policy.first)
-        paused, went_on = self._with([group.pruned for group in groups]), self._with([spending.went_on])
-        waiting, ended = _ranked(early, paused), ~paused & (now.failed < 1)
-        # Only the probes are a fair sample, since resumed settings are chosen to avoid failures.
-        in_full = spending.in_full(np.isin(self._setting, self._probes(groups, early, spending)))
-        finished, failed = np.sum(went_on & ended), np.sum(went_on & ~paused & ~ended)
-        count = self._to_recall(in_full, spending.beyond_first, finished, failed)
-        owed = self._owed(waiting, ended, ~paused & went_on)
-        if not len(owed) and not (len(waiting) and count):
-            return False
-        if (known := went_on | ended).any():
-            # Settings dropped at the halving count with their cost there. The root spreads out the best ranks.
-            features, outcomes = self._features(early), np.sqrt(quantiles(_merits(now)[known]))
-            waiting = waiting[
-                np.argsort(lower_confidence_bound(features[known], outcomes, features[waiting]), kind="stable")
-            ]
-        self._only(np.union1d(waiting[:count], owed), groups)
-        return True
+    def standings(self, costs: np.ndarray) -> Standings:
+        return standings(costs, np.zeros(len(costs), bool), self.numbers)
 
-    def _best_of_each_rule(self, order: np.ndarray) -> np.ndarray:
+    def having(self, runs: np.ndarray) -> np.ndarray:
+        """A mask of the settings that have any of these runs."""
+        return np.bincount(self.numbers, runs) > 0
+
+    def positions(self) -> list[np.ndarray]:
+        """Each setting's quantile along each axis that says something about it."""
+        coords = self._coords
+        telling = [name for name in coords.varying() if name not in self._over and name not in coords.numbered]
+        return [quantiles(coords.levels(name)[1][self._firsts]) for name in telling]
+
+    def best_of_each_rule(self, order: np.ndarray) -> np.ndarray:
         """The best setting of each rule, since one rule's early losses say nothing of how another ends."""
-        return order[np.unique(self._family[order], return_index=True)[1]]
+        return order[np.unique(self.rules[order], return_index=True)[1]]
 
-    def _owed(self, waiting: np.ndarray, ended: np.ndarray, tried: np.ndarray) -> np.ndarray:
-        """The best waiting settings of each rule whose tried ones all failed. Their number doubles, to end soon."""
-        owed = [waiting[:0]]
-        for family in np.setdiff1d(self._family[waiting], self._family[ended]) if ended.any() else ():
-            failures = np.sum(tried & (self._family == family))
-            owed.append(waiting[self._family[waiting] == family][: max(1, failures)])
+    def owed(self, order: np.ndarray, ended: np.ndarray, failed: np.ndarray) -> np.ndarray:
+        """The first in `order` of each rule that has no setting ended. Their number doubles as they fail."""
+        owed = [order[:0]]
+        for rule in np.setdiff1d(self.rules[order], self.rules[ended]):
+            owed.append(order[self.rules[order] == rule][: max(1, np.sum(failed & (self.rules == rule)))])
         return np.concatenate(owed)
-
-    def _probes(self, groups: Sequence[RunGroup], early: Standings, spending: Spending) -> np.ndarray:
-        """The settings that go on from the first rung. They depend on it alone, so a later call gives the same."""
-        order = _ranked(early, self._with([spending.went_on]) | self._with([group.unfinished for group in groups]))
-        count = min(len(order), 2 * self._round_size(spending.in_full()))
-        return order[np.linspace(0, max(PROBED * (len(order) - 1), count - 1), count).astype(int)]
-
-    def _spare(self, in_full: float) -> float:
-        """The steps left to spend after the first rung, in budgets.
-
-        `in_full` is the share of its budget that the average run would take without pruning.
-        """
-        return self._settings * (self.policy.share * in_full - self.policy.first)
-
-    def _round_size(self, in_full: float) -> int:
-        return int(np.clip(round(self._spare(in_full) / self._round_cost), self.policy.at_least, self._full_round))
-
-    def _to_recall(self, in_full: float, spent: float, finished: int, failed: int) -> int:
-        """How many settings to resume.
-
-        It is 0 if they would leave most of a round idle. Rounds grow with the failures, so that they stay few.
-        """
-        least, most = ((1 + RECALLS) * size - finished for size in (self.policy.at_least, self._full_round))
-        affordable = (self._spare(in_full) - self._settings * spent) / (1 - self.policy.first)
-        size, places = self._round_size(in_full), int(np.clip(affordable, least, most))
-        return 0 if finished >= self.policy.at_least and places <= size / 3 else max(min(size, places), failed // 2)
-
-    def _features(self, early: Standings) -> np.ndarray:
-        costs = quantiles(_merits(early))
-        projection = [active_subspace(np.transpose(self._places), costs)] if len(self._places) > 1 else []
-        return np.transpose([costs, *self._places, *projection])
-
-    def _only(self, settings: np.ndarray, groups: Sequence[RunGroup]) -> None:
-        """Lets these settings go on, and pauses the rest."""
-        bounds = np.cumsum([group.job.runs for group in groups])[:-1]
-        for group, chosen in zip(groups, np.split(np.isin(self._setting, settings), bounds)):
-            group.pruned[:] = group.unfinished & ~chosen
-
-    def _early(self, groups: Sequence[RunGroup]) -> Standings:
-        return self._standings([group.rung_cost for group in groups])
-
-    def _now(self, groups: Sequence[RunGroup]) -> Standings:
-        return self._standings([self._costs(group) for group in groups])
-
-    def _costs(self, group: RunGroup) -> np.ndarray:
-        outcome = group.outcome
-        return costs_of(outcome.values[self._metric], self._sign, outcome.status)
-
-    def _standings(self, costs: Sequence[np.ndarray]) -> Standings:
-        return standings(np.concatenate(costs), np.zeros(len(self._setting), bool), self._setting)
-
-    def _with(self, runs: Sequence[np.ndarray]) -> np.ndarray:
-        """For each setting, whether it has any of these runs."""
-        return np.bincount(self._setting, np.concatenate(runs)) > 0
-
-
-def rule_families(cells: Sequence[Cell], jobs: Sequence[Job]) -> np.ndarray:
-    """A number for each run of each job in turn: the same where they have one rule, whatever its numbers."""
-
-    def family(cell: Cell, job: Job) -> Hashable:
-        # An entry with axes of its own counts as a separate rule, even beside another of its class.
-        entries = [axis.entries[cell.choices[axis.dim][0]] for axis in cell.axes.values() if axis.entries]
-        nested = [id(entry) for entry in entries if isinstance(entry, Rule) and is_deferred(entry)]
-        return jax.tree.structure(job.problem.rule), *nested
-
-    numbers: dict[Hashable, int] = {}
-    families = [numbers.setdefault(family(cell, job), len(numbers)) for cell, job in zip(cells, jobs)]
-    return np.repeat(families, [job.runs for job in jobs])
 
 
 def _ranked(table: Standings, wanted: np.ndarray) -> np.ndarray:
@@ -207,19 +126,38 @@ def _ranked(table: Standings, wanted: np.ndarray) -> np.ndarray:
     return order[wanted[order]]
 
 
-def _merits(table: Standings) -> np.ndarray:
-    """A score for each setting: lower for a better rank, and equal for a tie."""
-    return quantiles(table.mean) + (len(table.setting) + 1) * table.failed
+def _probes(order: np.ndarray, count: int) -> np.ndarray:
+    """`count` settings, spread evenly over the best."""
+    count = min(count, len(order))
+    return order[np.linspace(0, max(PROBED * (len(order) - 1), count - 1), count).astype(int)]
 
 
-def _survivors(order: np.ndarray, table: Standings, gains: np.ndarray, places: int) -> np.ndarray:
+def _survivors(order: np.ndarray, now: Standings, early: Standings, places: int) -> np.ndarray:
     """The settings that survive the halving.
 
     Half the places go to the best, and the rest to those that would reach the leader soonest at their rate of gain.
     """
     leaders, rest = np.split(order, [math.ceil(places / 2)])
+    gains = early.mean[rest] - now.mean[rest]
     with np.errstate(all="ignore"):
         # A ratio of differences, so the metric's scale and offset do not matter.
-        wait = np.where(gains[rest] > 0, (table.mean[rest] - table.mean[leaders[:1]]) / gains[rest], np.inf)
+        wait = np.where(gains > 0, (now.mean[rest] - now.mean[leaders[:1]]) / gains, np.inf)
     # The sort is stable, so those that are not gaining stay in order of cost.
-    return np.concatenate([leaders, rest[np.lexsort((wait, table.failed[rest]))]])[:places]
+    return np.concatenate([leaders, rest[np.lexsort((wait, now.failed[rest]))]])[:places]
+
+
+def _most_promising(
+    order: np.ndarray, known: np.ndarray, settings: Settings, early: Standings, now: Standings
+) -> np.ndarray:
+    """`order`, sorted by how each setting is predicted to end, from the `known` ones that are most like it."""
+    if not len(order) or not known.any():
+        return order
+    features = np.transpose([quantiles(_merits(early)), *settings.positions()])
+    # Settings dropped at the halving count with their cost there. The root spreads out the best ranks.
+    outcomes = np.sqrt(quantiles(_merits(now)[known]))
+    return order[np.argsort(lower_confidence_bound(features[known], outcomes, features[order]), kind="stable")]
+
+
+def _merits(table: Standings) -> np.ndarray:
+    """A score for each setting: lower for a better rank, and equal for a tie."""
+    return quantiles(table.mean) + (len(table.setting) + 1) * table.failed

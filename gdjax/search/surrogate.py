@@ -7,7 +7,6 @@ import itertools
 import numpy as np
 
 LENGTHS, NOISES = (0.15, 0.4), (0.03, 0.15)  # in units of a feature's range, and of the outcomes' variance
-NEAR = 0.22  # the kernel's width in `active_subspace`, as a share of an axis's range
 MOST_KNOWN, AT_ONCE = 128, 2**12
 DIGITS = 6  # decimals kept, so that processes whose libraries differ in the last digit break ties alike
 
@@ -16,19 +15,6 @@ def quantiles(values: np.ndarray) -> np.ndarray:
     """Each value's rank, from 0 to 1, so that scales, offsets and outliers do not matter. NaN comes last."""
     _, level, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (counts.cumsum() - (counts - 1) / 2)[level] / len(values)
-
-
-def active_subspace(places: np.ndarray, costs: np.ndarray) -> np.ndarray:
-    """Each setting's quantile along the direction in which `costs` change most. `places` has a row for each.
-
-    Axes often act together, as a rate and a momentum do through rate / (1 - momentum).
-    """
-    kept = _thinned(costs)
-    apart = places[kept, None] - places[kept]
-    nearness = np.exp(-np.mean(apart**2, axis=-1) / NEAR**2)
-    slopes = np.einsum("ij,ijk->ik", nearness * (costs[kept, None] - costs[kept]), apart) / nearness.sum(1)[:, None]
-    direction = np.linalg.eigh((slopes.T @ slopes).round(9))[1][:, -1]
-    return quantiles((places @ direction.round(DIGITS)).round(9))
 
 
 def lower_confidence_bound(known: np.ndarray, outcomes: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import numpy as np
 
+from gdjax.compile.mapping import at_rows
 from gdjax.engine.group import RunGroup
 from gdjax.pytree import Column
 from gdjax.rules import Grouped, Rule, Wrapper
@@ -18,11 +17,8 @@ def is_futile(group: RunGroup) -> bool:
     job, rows = group.job, np.flatnonzero(group.unfinished)
 
     def stands_still(row: int) -> bool:
-        def value(leaf: Any) -> Any:
-            return leaf.values[leaf.index[job.places[leaf.dim][row]]] if isinstance(leaf, Column) else leaf
-
         offset = int(job.problem.offset)
-        return _has_ended(jax.tree.map(value, job.problem.rule), offset + group.clock[row], offset + job.budget)
+        return _has_ended(at_rows(job, job.problem.rule, row), offset + group.clock[row], offset + job.budget)
 
     dims = [leaf.dim for leaf in jax.tree.leaves(job.problem.rule) if isinstance(leaf, Column)]
     settings = np.stack([group.clock[rows], *(job.places[dim][rows] for dim in dims)], axis=1)

@@ -7,7 +7,7 @@ import os
 import time
 import uuid
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,14 @@ import numpy as np
 from gdjax.engine.group import RunGroup
 from gdjax.engine.hosts import Hosts
 from gdjax.engine.loaded import LoadedTiles
+from gdjax.engine.observers import Observer, Snapshot
+from gdjax.run.result import Result
 from gdjax.storage import archive, columns, digests, format1, schema, verify
 from gdjax.storage.budget import is_futile
+from gdjax.storage.codec import Encoder
 from gdjax.storage.folder import Folder
 
-SECONDS, TIME_SHARE = 10.0, 0.05
+FIRST_SECONDS, SECONDS, TIME_SHARE = 1.0, 10.0, 0.05  # the first write is early, so that `load` soon has a table
 PRUNED_BUDGET = "budget (which pruning depends on)"
 
 
@@ -41,15 +44,24 @@ class Checkpoint:
             raise ValueError(f"Checkpoint's every must be at least 0 seconds, but is {self.every}.")
 
 
-class Store:
+class Store(Observer):
     """An open checkpoint. Only the first process locks and writes. All read, so a cluster needs a shared folder."""
 
-    def __init__(self, checkpoint: Checkpoint, hosts: Hosts, pruning: Any) -> None:
-        self._checkpoint, self._hosts, self._pruning = checkpoint, hosts, pruning
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        hosts: Hosts,
+        encode_table: Callable[[list[Result], dict[str, Any]], tuple[dict[str, Any], Encoder]],
+        strategy: object,
+        search: dict[str, Any],
+    ) -> None:
+        """`encode_table` takes the results and the problem's digests. `search` is where the `strategy` stands."""
+        self._checkpoint, self._hosts, self._encode_table = checkpoint, hosts, encode_table
+        self._strategy, self._search = strategy, search
         self._folder = Folder(archive.local_path("checkpoint", checkpoint.folder).absolute())
-        self.every = SECONDS if checkpoint.every is None else checkpoint.every
-        self._saved_at, self._failed = time.monotonic(), False
-        self._saved_clocks: list[int] = []
+        self.every = FIRST_SECONDS if checkpoint.every is None else checkpoint.every
+        self._saved: list[Any] = []  # a summary of what the folder holds
+        self._failed = False
         self._found: dict[str, Any] | None = None
         self._identity: dict[str, Any] = {}
         self._traces: dict[str, str] = {}
@@ -58,8 +70,8 @@ class Store:
     def close(self) -> None:
         self._folder.unlock()
 
-    def recall(self, groups: Sequence[RunGroup]) -> int:
-        """Opens the folder, gives the groups the plans that they had, and returns the number of rungs passed."""
+    def open(self, groups: Sequence[RunGroup]) -> None:
+        """Opens the folder, gives the groups the plans that they had, and puts the search back where it stood."""
         with self._hosts.failing_together():
             self._folder.check()
             if not self._folder.has_format_1:  # which has no lock file, and must not gain one if it is refused
@@ -71,14 +83,14 @@ class Store:
             {"checkpoint's files, which must be on shared storage": found and found.get("write", 1)}
         )
         if found is None:
-            return 0
+            return
         for group, stored in zip(groups, found["groups"], strict=True):
             group.spacing = stored["spacing"]
             if not self._upgraded and not group.workers.sharded and stored["solo"] == group.solo:
                 plan = schema.plan_from(stored["plan"])
                 if plan.backend == group.plan.backend and None not in vars(plan).values():
                     group.plan = plan
-        return int(found["rungs"])
+        self._search.update(found["search"])
 
     def restore(self, groups: Sequence[RunGroup]) -> None:
         """Restores the runs' saved state."""
@@ -95,26 +107,34 @@ class Store:
                 self._lock()
                 if not self._folder.has_format_1:
                     raise self._folder.in_use()
-        self._saved_clocks = _clocks(groups)
+        self._saved = self._summary(groups, last=True)
         for group in groups if self._upgraded else ():
             group.finalized[:] = False
         self._found = None
 
-    def save_if_due(self, groups: Sequence[RunGroup], rungs: int) -> None:
-        if time.monotonic() - self._saved_at >= self.every and any(group.unfinished.any() for group in groups):
-            self.save(groups, rungs)
+    def update(self, snapshot: Snapshot) -> None:
+        groups = snapshot.scheduler.groups
+        ends_soon = not snapshot.last and not snapshot.scheduler.paused and not any(g.unfinished.any() for g in groups)
+        if self._hosts.rank == 0 and not ends_soon and self._summary(groups, snapshot.last) != self._saved:
+            self._save(snapshot)
 
-    def save(self, groups: Sequence[RunGroup], rungs: int) -> None:
-        """Saves the runs.
+    def _summary(self, groups: Sequence[RunGroup], last: bool) -> list[Any]:
+        """Changes whenever there is something new to save."""
+        sums = [int(np.sum(a, dtype=np.int64)) for g in groups for a in (g.clock, g.suspended, g.finalized)]
+        return [last, self._search.get("rung"), *sums]
 
-        If that fails the call goes on: its work is still in memory, and a later write may succeed.
-        """
-        if self._hosts.rank or self._saved_clocks == (clocks := _clocks(groups)):
-            return
-        began = time.monotonic()
-        contents = {"write": uuid.uuid4().hex, "versions": digests.versions(), "problem": self._identity}
+    def _save(self, snapshot: Snapshot) -> None:
+        """If saving fails the call goes on: its work is still in memory, and a later write may succeed."""
+        began, groups = time.monotonic(), snapshot.scheduler.groups
+        contents: dict[str, Any] = {
+            "write": uuid.uuid4().hex,
+            "versions": digests.versions(),
+            "problem": self._identity,
+        }
         try:
-            self._folder.write(contents | {"traces": self._traces, "rungs": rungs, "groups": [*map(_group, groups)]})
+            table = self._encode_table(snapshot.results(), {"format": archive.FORMAT, "parts": self._identity})
+            contents |= {"traces": self._traces, "search": self._search, "groups": [*map(_group, groups)]}
+            self._folder.write(contents, *table)
         except (OSError, MemoryError) as error:
             if not self._failed:
                 warnings.warn(
@@ -125,10 +145,9 @@ class Store:
                 )
             self._failed = True
         else:
-            self._saved_clocks, self._failed = clocks, False
-        self._saved_at = time.monotonic()
+            self._saved, self._failed = self._summary(groups, snapshot.last), False
         if self._checkpoint.every is None:
-            self.every = max(SECONDS, (self._saved_at - began) / TIME_SHARE)
+            self.every = max(SECONDS, (time.monotonic() - began) / TIME_SHARE)
 
     @property
     def _upgraded(self) -> bool:
@@ -147,16 +166,15 @@ class Store:
     def _identify(self, groups: Sequence[RunGroup]) -> None:
         """Refuses a checkpoint whose digests show it to be of another problem."""
         jobs, found = [group.job for group in groups], self._found
-        budgets = {PRUNED_BUDGET: self._pruning and [job.budget for job in jobs]}
-        policy = digests.digest(self._pruning and vars(self._pruning))
-        expected = self._identity = digests.identity(jobs) | {"prune": policy} | budgets
+        budgets = {PRUNED_BUDGET: self._strategy and [job.budget for job in jobs]}
+        expected = self._identity = digests.identity(jobs) | {"prune": digests.of_strategy(self._strategy)} | budgets
         self._traces = {groups[0].plan.backend: digests.other_traces(jobs)}  # each kind of device has its own chunks
         if found is None:
             return
         if len(found["groups"]) != len(jobs):
             raise self._refusal(["axes"])
         if found["format"] == 1:
-            expected = format1.identity(jobs) | {"prune": format1.pruning_text(self._pruning)} | budgets
+            expected = format1.identity(jobs) | {"prune": format1.pruning_text(self._strategy)} | budgets
         different = [name for name, value in expected.items() if found["problem"].get(name) != value]
         forgiven = digests.TRACED if found["versions"] != digests.versions() else ()
         if refused := [name for name in different if name not in forgiven]:
@@ -168,7 +186,8 @@ class Store:
     def _restore(self, group: RunGroup, stored: dict[str, Any], format: int) -> None:
         if format == 1:  # what it lacks starts afresh
             for tile_set in group.tile_sets(np.arange(group.job.runs)):
-                group.state.put(tile_set, LoadedTiles(group, tile_set, -1).load(group.workers.lanes[0]).run)
+                group.state.put(tile_set, LoadedTiles(group, tile_set, -1, group.workers.lanes[0]).run)
+            group.state.leaves = [np.array(leaf) for leaf in group.state.leaves]
         arrays = columns.arrays_of(group)
         try:
             if format == 1:
@@ -207,8 +226,3 @@ class Store:
 def _group(group: RunGroup) -> dict[str, Any]:
     layout = {"plan": schema.stored_plan(group.plan), "solo": group.solo, "spacing": group.spacing}
     return layout | {"budget": group.job.budget, "dims": list(group.job.places), "arrays": columns.arrays_of(group)}
-
-
-def _clocks(groups: Sequence[RunGroup]) -> list[int]:
-    """A summary of the runs' progress, which changes whenever there is something new to save."""
-    return [int(np.sum(a, dtype=np.int64)) for f in groups for a in (f.clock, f.pruned, f.finalized)]

@@ -41,7 +41,7 @@ class Encoder:
         self._axis_class = axis_class
         self.arrays: list[np.ndarray] = []
         self.template: Template | None = None  # the parameters that the next values belong to
-        self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}  # holding each value keeps its id from being reused
+        self._seen: dict[Any, tuple[Any, dict[str, Any]]] = {}  # holding each value keeps its place from being reused
 
     def __call__(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
@@ -49,10 +49,14 @@ class Encoder:
         if type(value) is list:
             return [*map(self, value)]
         if isinstance(value, (np.ndarray, np.generic, jax.Array, self._axis_class)):
-            if id(value) not in self._seen:
+            # Two views of the same memory are stored once.
+            place = (
+                (value.ctypes.data, value.shape, value.strides, value.dtype) if type(value) is np.ndarray else id(value)
+            )
+            if place not in self._seen:
                 encoded = self._axis(value) if isinstance(value, self._axis_class) else self._array(value)
-                self._seen[id(value)] = value, encoded | {"id": len(self._seen)}
-            return self._seen[id(value)][1]
+                self._seen[place] = value, encoded | {"id": len(self._seen)}
+            return self._seen[place][1]
         if type(value) in (float, complex):
             return {"is": type(value).__name__, "text": repr(value)}
         if type(value) is tuple:

@@ -15,19 +15,9 @@ Arrays = dict[str, np.ndarray]
 
 
 def arrays_of(group: RunGroup) -> Arrays:
-    """Every array that changes as the runs advance, with one entry a run. Writing to them changes the runs."""
-    trees = {
-        "clock": group.clock,
-        "status": group.status,
-        "pruned": group.pruned,
-        "concluded": group.finalized,
-        "rung_cost": group.rung_cost,
-        "run": group.state.treedef.unflatten(group.state.columns()),
-        "outcome": group.outcomes and group.outcomes.treedef.unflatten(group.outcomes.columns()),
-        "history": group.records,
-    }
+    """Every array that changes as the runs advance, with one entry a run. They are not copies."""
     # Packing small leaves into a vector is a matter of speed, so the file does not depend on it.
-    leaves = (pair for name, tree in trees.items() for pair in named_leaves(unpacked(tree), name))
+    leaves = (pair for name, tree in group.columns().items() for pair in named_leaves(unpacked(tree), name))
     return {name: array for name, array in leaves if array.size}
 
 

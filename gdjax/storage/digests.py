@@ -42,6 +42,11 @@ def other_traces(jobs: Sequence[Job]) -> str:
     return digest([[ADDRESS.sub("", repr(t.code)) for t in job.problem.loss.traces.values()] for job in jobs])
 
 
+def of_strategy(strategy: object) -> str:
+    """A digest of a strategy's class name and attributes."""
+    return digest(strategy and (type(strategy).__name__, vars(strategy)))
+
+
 def digest(tree: Any) -> str:
     """A digest of the structure and the leaves. It depends on stored names, and not on the order of any fields."""
     found = hashlib.sha256()

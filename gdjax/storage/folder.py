@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from gdjax.storage import archive, format1
 from gdjax.storage.codec import Decoder, Encoder
@@ -76,11 +79,23 @@ class Folder:
         with archive.opened(self.path / ARCHIVE, MANIFEST, "a gdjax checkpoint") as (manifest, read):
             return {"format": manifest["format"]} | Decoder(read)(manifest["contents"])
 
-    def write(self, contents: Mapping[str, Any]) -> None:
+    @contextlib.contextmanager
+    def opened_table(self) -> Iterator[tuple[dict[str, Any], Callable[[int], np.ndarray]]]:
+        """The manifest of the last table written, and a reader of its arrays. It takes no lock, and writes nothing."""
+        if not self.is_labelled:
+            raise IsADirectoryError(f"{self.path} is a folder, but holds no gdjax checkpoint.")
+        if self.has_format_1:
+            raise ValueError(f"gdjax 0.1 kept no table in the checkpoint in {self.path}. Make its call again instead.")
+        if not (self.path / ARCHIVE).exists():
+            raise FileNotFoundError(f"Nothing has been written to the checkpoint in {self.path} yet.")
+        with archive.opened(self.path / ARCHIVE, MANIFEST, "a gdjax checkpoint") as (manifest, read):
+            yield manifest["table"] | {"format": manifest["format"]}, read
+
+    def write(self, contents: Mapping[str, Any], table: dict[str, Any], encode: Encoder) -> None:
+        """Writes what a call resumes from, and its table. The two share the arrays that `encode` has seen."""
         if self._lock is None:
             raise PermissionError(f"{self.path} could not be locked")
-        encode = Encoder()
-        manifest = {"contents": encode(contents)}
+        manifest = {"contents": encode(contents), "table": table}
         with archive.replacing(self.path / ARCHIVE, self.path / DRAFT) as file:
             archive.write(file, MANIFEST, manifest, encode.arrays)
         if self._has_old_label:

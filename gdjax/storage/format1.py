@@ -25,10 +25,12 @@ from gdjax.storage import schema
 from gdjax.storage.columns import Arrays
 from gdjax.storage.digests import ADDRESS, raw_bytes, streamed_rows
 
-MARKS = ("clock", "status", "pruned", "concluded", "rung_cost")
+MARKS = {"clock": "clock", "status": "status", "pruned": "suspended", "concluded": "finalized"}
 SPACING = ("stride", "density")
 OPTIONAL = ("run.value", "run.step_size", "run.idle")  # a later release may have no use for these
 PRUNING_FIELDS = ("metric", "over", "share", "first", "at_least")
+# Where successive halving stood, by the number of rungs that it had passed.
+SEARCHES = ({}, {"rung": 1, "until": 0.5}, {"rung": 2, "until": 1.0}, {"rung": 2, "until": 1.0, "done": True})
 # What each criterion read at a check, and the number of scalars that it remembered.
 CRITERIA = {
     "GradNorm": (("grad_norm",), 0),
@@ -76,7 +78,7 @@ def read_checkpoint(folder: Path, label: dict[str, Any]) -> dict[str, Any]:
         saved, spacing = arrays[str(index)], schema.record_from("Spacing", dict(zip(SPACING, group["spacing"])))
         groups.append({"arrays": saved, "spacing": spacing, "budget": int(saved["clock"].max())})  # as far as is known
     known = {"format": 1, "versions": label.get("versions", {}), "problem": dict(label["problem"])}
-    return known | {"rungs": int(about["rungs"]), "groups": groups}
+    return known | {"search": SEARCHES[int(about["rungs"])], "groups": groups}
 
 
 def named_arrays(job: Job, run: Any, history: PyTree, saved: Arrays) -> Arrays:
@@ -84,7 +86,7 @@ def named_arrays(job: Job, run: Any, history: PyTree, saved: Arrays) -> Arrays:
     state = list(_state_names(job, schema.fields_of(run)))
     if len(state) != 1 + max(int(key[5:]) for key in saved if key.startswith("state")):
         raise ValueError("its runs have another layout")
-    old_names: dict[str, Any] = {name: name for name in MARKS}
+    old_names: dict[str, Any] = dict(MARKS)
     old_names |= {f"record{i}": name for i, name in enumerate(_names(history, "history"))}
     old_names |= {f"state{i}": name for i, name in enumerate(state) if name}
     arrays: Arrays = {}
@@ -118,7 +120,7 @@ def identity(jobs: Sequence[Job]) -> dict[str, str]:
 
 
 def pruning_text(policy: Any) -> str:
-    fields = ", ".join(f"{name}={getattr(policy, name)!r}" for name in PRUNING_FIELDS) if policy else ""
+    fields = ", ".join(f"{name}={getattr(policy, name, None)!r}" for name in PRUNING_FIELDS) if policy else ""
     return f"SuccessiveHalving({fields})" if policy else "None"
 
 

@@ -15,6 +15,7 @@ from gdjax.run.result import Remarks, Result
 from gdjax.storage import archive, format1, schema
 from gdjax.storage.codec import Decoder, Encoder
 from gdjax.storage.digests import TRACED, identity
+from gdjax.storage.folder import Folder
 from gdjax.storage.template import Template, fitting
 
 MANIFEST = "gdjax-runs.json"
@@ -57,12 +58,20 @@ def differing_parts(digests: dict[str, Any], jobs: Sequence[Job], upgraded: bool
     return [name for name in compared if found[name] != digests["parts"][name]]
 
 
-def write_table(path: archive.FilePath, table: StoredTable, axis_class: type) -> None:
+def write_table(path: archive.FilePath, manifest: dict[str, Any], encode: Encoder) -> None:
+    """Writes what `encoded_table` gave."""
     target = archive.local_path("path", path).resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a folder. Give the name of a file, such as runs.gdjax.")
     if target.exists() and not target.is_file():
         raise ValueError(f"{target} is not an ordinary file, so it cannot be replaced.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with archive.replacing(target) as file:
+        archive.write(file, MANIFEST, manifest, encode.arrays)
+
+
+def encoded_table(table: StoredTable, axis_class: type) -> tuple[dict[str, Any], Encoder]:
+    """A table's manifest, and the encoder that holds its arrays."""
     encode = Encoder(axis_class)
     parts = [_encoded(encode, part) for part in table.parts]
     encode.template = Template(table.parts[0].result.params, run_axes=1)
@@ -78,19 +87,14 @@ def write_table(path: archive.FilePath, table: StoredTable, axis_class: type) ->
         "digests": table.digests,
         "sizes": table.sizes,
     }
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with archive.replacing(target) as file:
-        archive.write(file, MANIFEST, manifest, encode.arrays)
+    return manifest, encode
 
 
 def read_table(path: archive.FilePath, templates: list[Template], axis_class: type) -> StoredTable:
     source = archive.local_path("path", path)
-    if source.is_dir():
-        raise IsADirectoryError(f"{source} is a folder, and a saved table is a file. A checkpoint resumes in sweep.")
-    with (
-        archive.opened(source, MANIFEST, "a table saved by gdjax's Runs.save") as (manifest, read),
-        jax.enable_x64(manifest["provenance"]["x64"]),
-    ):
+    kind = "a table saved by gdjax's Runs.save"
+    opened = Folder(source).opened_table() if source.is_dir() else archive.opened(source, MANIFEST, kind)
+    with opened as (manifest, read), jax.enable_x64(manifest["provenance"]["x64"]):
         manifest = format1.table_manifest(manifest) if manifest["format"] == 1 else manifest
         decode, axes = Decoder(read, axis_class), manifest["coords"]
         parts = [_decoded(decode, part, templates) for part in manifest["parts"]]

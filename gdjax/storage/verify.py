@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from gdjax.engine.group import RunGroup
-from gdjax.engine.scheduler import advance_alone
+from gdjax.engine.scheduler import run_alone
 from gdjax.pytree import Column, PyTree
 from gdjax.rules.base import Rule, Tick
 from gdjax.rules.selection import has_user_code
@@ -57,7 +57,7 @@ def differences(group: RunGroup) -> Iterator[str]:
     """The parts of the problem that do not reproduce the numbers which `group` holds."""
     rows = np.flatnonzero(group.clock >= 0)
     if len(rows):
-        run = jax.tree.map(lambda leaf: leaf[rows], group.state.treedef.unflatten(group.state.columns()))
+        run = jax.tree.map(lambda leaf: leaf[rows], group.state.columns())
         with np.errstate(all="ignore"):
             if not ParkedPoints(group, rows, run).agree():
                 yield "loss, penalty or constraint"
@@ -126,8 +126,8 @@ class ParkedPoints:
         job = dataclasses.replace(job, problem=problem, origin=Origin(arrays, None, None), budget=0, record_every=0)
         probe = RunGroup(job, self.group.workers, None, self.group.solo)
         probe.plan = self._plan = self._plan or probe.plan  # one program serves every step
-        advance_alone(probe)
-        return probe.state.treedef.unflatten(probe.state.columns())
+        run_alone(probe, measured=False)
+        return probe.state.columns()
 
 
 def _differences_at_start(group: RunGroup, rows: np.ndarray, run: Any) -> Iterator[str]:
@@ -148,7 +148,7 @@ def _differences_at_start(group: RunGroup, rows: np.ndarray, run: Any) -> Iterat
     job = dataclasses.replace(_for_rows(group.job, rows[chosen]), budget=int(marks[-1]))
     again = RunGroup(job, group.workers, None, group.solo)
     again.spacing = group.spacing
-    advance_alone(again)
+    run_alone(again, measured=False)
 
     tolerance = float(np.finfo(problem.config.dtype).eps) ** 0.5
     first, scale = run.first_loss[chosen], np.fmin(abs(run.loss[chosen]), np.median(abs(run.first_loss)))

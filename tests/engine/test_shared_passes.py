@@ -7,7 +7,7 @@ import pytest
 import gdjax as gd
 from gdjax.compile import plan
 from gdjax.compile.hardware import Hardware
-from gdjax.engine import accumulator, workers
+from gdjax.engine import feeds, workers
 from tests.common import assert_same_bits, key, regression, squares
 
 DATA, HELD_OUT = regression(203), regression(50, seed=1)
@@ -19,14 +19,12 @@ SIZE = {"size": lambda w, batch: abs(batch[0] @ w).mean()}
 @pytest.fixture
 def sharing(monkeypatch):
     """Turns sharing on, and returns the first row of each part as it is made."""
-    rows, task = [], accumulator.PassAccumulator.task
+    rows, part = [], feeds.Part
 
     def start():
         monkeypatch.setattr(plan, "PART_NANOSECONDS", 1)
         monkeypatch.setattr(workers, "hardware_of", lambda devices: Hardware("cpu", 3, 0))
-        monkeypatch.setattr(
-            accumulator.PassAccumulator, "task", lambda self, row, *rest: rows.append(row) or task(self, row, *rest)
-        )
+        monkeypatch.setattr(feeds, "Part", lambda row, *rest: rows.append(row) or part(row, *rest))
         return rows
 
     return start

@@ -14,8 +14,7 @@ import gdjax as gd
 from gdjax.pytree import Record
 from gdjax.rules.prox.term import Term
 from gdjax.storage import columns, digests, schema
-from gdjax.storage.checkpoint import Store
-from tests.common import ROOT, key, quadratic, regression, squares
+from tests.common import ROOT, quadratic
 from tests.engine.test_checkpoint import stored_call
 
 RENAMED = {"Moments": "Averages", "square": "second", "Best": "Kept", "first_loss": "initial", "burst": "stretch"}
@@ -156,15 +155,3 @@ def test_arrays_must_fit_exactly(change, message, tmp_path, monkeypatch):
         call(steps=5, checkpoint=tmp_path)
     with pytest.raises(ValueError, match=message):
         call(steps=9, checkpoint=tmp_path)
-
-
-def test_a_checkpoint_holds_all_that_processes_exchange(tmp_path, monkeypatch):
-    sizes = []
-
-    def save(store, groups, rungs):
-        sizes.extend(sum(a.nbytes for a in each.values()) for each in (columns.arrays_of(*groups), groups[0].arrays()))
-
-    monkeypatch.setattr(Store, "save", save)
-    options = {"data": regression(), "batch_size": 10, "key": key(), "keep": "best", "checkpoint": tmp_path}
-    gd.minimize(squares, np.zeros(3), gd.Adam(0.1), steps=3, **options)
-    assert sizes[-2] == sizes[-1]

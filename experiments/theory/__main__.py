@@ -17,7 +17,8 @@ from experiments.theory.verdicts import FAILS, table, tally
 
 SCRIPTS = (
     *("line", "intercept", "stopping", "step_size", "stability", "variants", "costs", "epochs", "scale", "classes"),
-    *("rates", "acceleration", "noise_floor", "momentum", "adam", "restarts", "batch_choice", "fashion"),
+    *("rates", "acceleration", "noise_floor", "variance_reduction", "momentum", "adam", "restarts"),
+    *("batch_choice", "fashion"),
 )
 
 

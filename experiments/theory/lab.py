@@ -19,6 +19,7 @@ COLOURS = {
     "GD": "#0072b2",
     "minibatch": "#009e73",
     "SGD": "#e69f00",
+    "SVRG": "#6a7b00",
     "Momentum": "#d55e00",
     "FastGradient": "#7b3fb5",
     "OptimizedGradient": "#8c564b",

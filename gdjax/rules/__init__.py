@@ -18,6 +18,7 @@ from gdjax.rules.prox.wrappers import Constrained, Penalized
 from gdjax.rules.schedule import Schedule, rate
 from gdjax.rules.schedules import Curve, ExponentialDecay, InverseSqrt, InverseTime, Silver, Warmup, WarmupCosine
 from gdjax.rules.stabilizers import Averaged, Clipped
+from gdjax.rules.svrg import SVRG
 from gdjax.rules.trust_region import LevenbergMarquardt, Newton
 from gdjax.rules.wrapper import Wrapper
 
@@ -62,6 +63,7 @@ __all__ = [
     "Proximal",
     "RMSProp",
     "Rule",
+    "SVRG",
     "Schedule",
     "Silver",
     "Simplex",

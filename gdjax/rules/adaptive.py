@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.pytree import Scalar, fraction, nonnegative, positive
+from gdjax.pytree import PyTree, Scalar, fraction, nonnegative, positive
+from gdjax.rules.base import Traits
 from gdjax.rules.elementwise import ElementwiseRule
 from gdjax.rules.schedule import Rate, rate
+from gdjax.rules.selection import Pinned, chosen, optional_mask
 
 
 class Moments(NamedTuple):
@@ -21,6 +24,20 @@ class PeakMoments(NamedTuple):
     mean: Array
     square: Array
     peak: Array
+
+
+class _MaskedDecay(ElementwiseRule):
+    """For rules with the fields `weight_decay` and `mask`."""
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(elementwise=vars(self)["mask"] is None)
+
+    def overrides(self, x: PyTree) -> list[dict[str, Any]]:
+        if (mask := vars(self)["mask"]) is None:
+            return super().overrides(x)
+        flags = jax.tree.leaves(chosen(f"{type(self).__name__}'s mask", mask, x))
+        return [{} if decays else {"weight_decay": 0} for decays in flags]
 
 
 class Adagrad(ElementwiseRule):
@@ -104,8 +121,11 @@ class Adam(_AdamFamily):
         return self.lr / (floored_root(now.square * unbiasing(self.b2, t)) + self.eps)
 
 
-class AdamW(Adam):
+class AdamW(_MaskedDecay, Adam):
     """Loshchilov and Hutter 2019: Adam's step, and x <- x - lr * weight_decay * x beside it.
+
+    As in optax, only the leaves that `mask` marks True decay. It is a tree of True and False like the parameters or
+    their upper levels, or a function that returns one.
 
     >>> rule = AdamW(0.1, weight_decay=0.5)
     >>> x, state = rule.update(1.0, rule.init(1.0), grad=50.0)
@@ -114,6 +134,7 @@ class AdamW(Adam):
     """
 
     weight_decay: Rate = rate(1e-4)
+    mask: Pinned | None = optional_mask()
 
     def move(self, x: Array, past: Moments, g: Array, t: Array) -> tuple[Array, Moments]:
         return super().move(x - self.lr * self.weight_decay * x, past, g, t)
@@ -158,10 +179,11 @@ class AMSGrad(_AdamFamily):
         return self.lr / (floored_root(now.peak) + self.eps)
 
 
-class Lion(ElementwiseRule):
+class Lion(_MaskedDecay):
     """Chen et al. 2023: x <- x - lr * (sign(b1 * m + (1 - b1) * g) + weight_decay * x).
 
     Then m <- b2 * m + (1 - b2) * g. Every entry moves by about lr a step, so the rate must be small, and decay.
+    `mask` is as in `AdamW`.
 
     >>> rule = Lion(0.1, weight_decay=0)
     >>> x, state = rule.update(1.0, rule.init(1.0), grad=1e-6)
@@ -173,6 +195,7 @@ class Lion(ElementwiseRule):
     b1: Scalar = fraction(0.9)
     b2: Scalar = fraction(0.99)
     weight_decay: Rate = rate(1e-3)
+    mask: Pinned | None = optional_mask()
     timeless = True
 
     def zero(self, x: Array) -> Array:

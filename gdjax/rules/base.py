@@ -35,9 +35,10 @@ class Tick(NamedTuple):
     count: Array  # type: ignore[assignment]  # updates made before this one
     value: Any = None  # the loss at `x`, without any penalty
     term: Term | None = None  # a penalty or constraint that the step must respect
-    gain: Any = None  # the factor by which a wrapper has scaled `g` and `term`, if one has
+    gain: Any = None  # by which `g` is scaled, as a summed batch's is or a clipped one; None for 1
     extras: PyTree = None  # of the `Evaluation` at `x`
     inward: Callable[[PyTree, PyTree, Tick], tuple[PyTree, Tick]] | None = None  # in `evaluate`: all wrappers' `inward`
+    epoch: int = 1  # in `evaluate`: the steps of one pass over the data
 
 
 class Evaluation(NamedTuple):

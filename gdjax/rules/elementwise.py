@@ -51,6 +51,10 @@ class ElementwiseRule(PlainRule):
         """The s for which step `t` is x <- x - s * g if g has never changed. `memory` is what that step returned."""
         raise NotImplementedError
 
+    def overrides(self, x: PyTree) -> list[dict[str, Any]]:
+        """For each leaf of `x`, the fields that `move` sees changed."""
+        return [{}] * len(jax.tree.leaves(x))
+
     def start(self, x: PyTree) -> PyTree:
         now = self._now(x, jnp.zeros((), jnp.int32))
         return _gathered(x, [now[real_dtype(leaf)][0].zero(as_real(leaf)) for leaf in jax.tree.leaves(x)])
@@ -58,9 +62,9 @@ class ElementwiseRule(PlainRule):
     def advance(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:
         now = self._now(x, tick.count)
 
-        def move(leaf: Array, remembered: Any, slope: Array) -> tuple[Array, Any]:
+        def move(leaf: Array, remembered: Any, slope: Array, changes: dict[str, Any]) -> tuple[Array, Any]:
             rule, t = now[real_dtype(leaf)]
-            moved, following = rule.move(as_real(leaf), remembered, as_real(slope), t)
+            moved, following = rule.replace(**changes).move(as_real(leaf), remembered, as_real(slope), t)
             before, after = (jax.tree.map(_type, pair) for pair in ((as_real(leaf), remembered), (moved, following)))
             if jax.tree.leaves(before) != jax.tree.leaves(after):
                 raise ValueError(
@@ -69,7 +73,7 @@ class ElementwiseRule(PlainRule):
                 )
             return like(leaf, moved), following
 
-        pairs = list(map(move, jax.tree.leaves(x), _scattered(x, memory), jax.tree.leaves(g)))
+        pairs = list(map(move, jax.tree.leaves(x), _scattered(x, memory), jax.tree.leaves(g), self.overrides(x)))
         return jax.tree.unflatten(jax.tree.structure(x), [a for a, _ in pairs]), _gathered(x, [b for _, b in pairs])
 
     def step(self, x: PyTree, memory: PyTree, g: PyTree, tick: Tick) -> tuple[PyTree, PyTree]:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gdjax.pytree import Column, Deferred, PyTree, Record
+from gdjax.pytree import Column, Deferred, PyTree, Record, static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +80,11 @@ def as_mask(name: str, mask: PyTree) -> Any:
     if isinstance(mask, Pinned) or is_function(mask):
         return pinned(name, mask)
     return pinned(name, map_known(lambda flag: _as_leaf_flag(name, flag), mask))
+
+
+def optional_mask() -> Any:
+    """A field for a mask, or None."""
+    return static(None, convert=lambda name, mask: None if mask is None else as_mask(name, mask))
 
 
 def chosen(name: str, mask: Pinned, x: PyTree) -> PyTree:

@@ -91,7 +91,8 @@ def test_the_suite_covers_every_public_rule():
 
     public = {c for c in vars(gd).values() if isinstance(c, type) and issubclass(c, gd.Rule)}
     covered = set().union(*(classes(make(0.1)) for make in RULES.values()))
-    assert public - covered == {gd.Rule, gd.PlainRule, gd.ElementwiseRule, gd.Wrapper}
+    without_update = {gd.LevenbergMarquardt, gd.Newton, gd.SVRG}  # they have tests of their own
+    assert public - covered == {gd.Rule, gd.PlainRule, gd.ElementwiseRule, gd.Wrapper} | without_update
 
 
 def test_treedefs_differ_between_rules_and_not_between_numbers():

@@ -311,3 +311,16 @@ def test_what_a_partition_hides_is_still_refused():
         gd.minimize(bowl, start, optax.partition({"a": optax.lbfgs(), "b": optax.sgd(0.1)}, HALVES))
     with pytest.raises(ValueError, match="Grouped cannot hold"):
         gd.minimize(bowl, start, gd.Grouped({0: NEEDING_THE_LOSS["partition"]}, {"a": 0, "b": 0}))
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(gd.AdamW, optax.adamw), (gd.Lion, optax.lion)])
+def test_weight_decay_under_a_mask(ours, theirs, x64):
+    def matrices(params):
+        return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+
+    x, optimizer = {"b": jnp.ones(2), "w": jnp.ones((2, 2))}, theirs(0.1, weight_decay=0.5, mask=matrices)
+    expected = optax.apply_updates(x, optimizer.update(x, optimizer.init(x), x)[0])
+    for mask in matrices, {"w": True}:
+        rule = ours(0.1, weight_decay=0.5, mask=mask)
+        assert not rule.traits.elementwise
+        chex.assert_trees_all_close(rule.update(x, rule.init(x), x)[0], expected)

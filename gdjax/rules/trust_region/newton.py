@@ -38,6 +38,7 @@ class Flat(NamedTuple):
     objective: Objective
     like: PyTree
     tick: Tick
+    grad: Array  # of the loss alone, at `like`
 
     def residuals(self, point: Array) -> Array:
         return flatten(self.objective.residuals(unflatten(point, self.like))).astype(point.dtype)
@@ -79,7 +80,8 @@ class TrustRegion(Backtracking):
         return ratio(-probe.slope, 2 * (probe.rise - probe.slope))
 
     def evaluate(self, objective: Objective, x: PyTree, memory: Search, tick: Tick) -> Evaluation:
-        found, flat, region = objective.value_and_grad(x), Flat(objective, x, tick), memory.model
+        found, region = objective.value_and_grad(x), memory.model
+        flat = Flat(objective, x, tick, flatten(found.grad))
         g, seen = found.grad, tick._replace(value=found.value)
         if tick.inward is not None:
             g, seen = tick.inward(x, g, seen)
@@ -87,7 +89,7 @@ class TrustRegion(Backtracking):
         point, grad = flatten(x), flatten(g)
         free = jnp.ones_like(point, bool)
         if altered:  # a wrapper holds an entry by discarding its gradient
-            free = jax.jvp(lambda grad: flat.inward(point, grad), (grad,), (jnp.ones_like(grad),))[1] != 0
+            free = jax.jvp(lambda grad: flat.inward(point, grad), (flat.grad,), (jnp.ones_like(grad),))[1] != 0
         if seen.term is not None and (box := seen.term.bounds(x)) is not None:
             lower, upper = map(flatten, box)
             free &= ~((point <= lower) & (grad > 0)) & ~((point >= upper) & (grad < 0)) & (lower < upper)
@@ -188,7 +190,7 @@ class LevenbergMarquardt(TrustRegion):
 
 def _with_terms(flat: Flat, site: Site) -> Callable[[Array, Array], Array]:
     """Given a vector and its product with the loss's Hessian, its product with that of the loss and wrappers' terms."""
-    return lambda v, product: jax.jvp(flat.inward, (site.point, site.grad), (v, product))[1]
+    return lambda v, product: jax.jvp(flat.inward, (site.point, flat.grad), (v, product))[1]
 
 
 def _columns(function: Callable[[Array], Array], point: Array) -> Array:

@@ -314,7 +314,7 @@ def test_what_a_partition_hides_is_still_refused():
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(gd.AdamW, optax.adamw), (gd.Lion, optax.lion)])
-def test_weight_decay_under_a_mask(ours, theirs, x64):
+def test_weight_decay_under_a_mask(ours, theirs, x64, lenient):
     def matrices(params):
         return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
 

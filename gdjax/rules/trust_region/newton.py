@@ -76,8 +76,8 @@ class TrustRegion(Backtracking):
         return model.s, model.y
 
     def retreat(self, memory: Search, probe: Probe) -> Array:
-        """The minimum of a parabola."""
-        return ratio(-probe.slope, 2 * (probe.rise - probe.slope))
+        """The minimum of a parabola, but at first a fifth of the way: a smaller radius takes steps to grow back."""
+        return jnp.maximum(ratio(-probe.slope, 2 * (probe.rise - probe.slope)), 0.2 / (1 + memory.streak**3))
 
     def evaluate(self, objective: Objective, x: PyTree, memory: Search, tick: Tick) -> Evaluation:
         found, region = objective.value_and_grad(x), memory.model
@@ -124,8 +124,6 @@ class TrustRegion(Backtracking):
         radius = jnp.where(
             share < POOR, length / 2, jnp.maximum(region.radius, jnp.where(share > GOOD, growth * length, 0))
         )
-        # The radius keeps its meaning along the last step when the scales change.
-        radius *= ratio(tree_norm(model.scale * probe.s), tree_norm(region.model.scale * probe.s), 1)
         size = tree_norm(model.scale * memory.point)
         fresh = jnp.where(size > 0, size, jnp.inf)
         radius = in_range(jnp.where(restart, fresh, jnp.where(accepted, radius, length)))

@@ -26,6 +26,8 @@ def with_implicit_derivative(problem: Problem, first: RunState, outcome: Outcome
 
     Such a point is fixed under one proximal gradient step, whatever rule found it. A failed run's derivative is NaN.
     """
+    if problem.config.moves_buffers:
+        raise ValueError("diff='implicit' needs one loss, and model state or a schedule changes it. Use diff='unroll'.")
     rule, inputs, config = problem.rule, problem.inputs(first.buffers), problem.config
     loss = tested_loss(problem)
     moving = rule.moving(outcome.x)

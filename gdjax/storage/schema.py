@@ -11,7 +11,7 @@ import jax
 from gdjax import rules
 from gdjax.compile.plan import Plan
 from gdjax.pytree import PyTree, Record
-from gdjax.rules import accelerated, adaptive, optax_bridge, prodigy, schedule, stabilizers
+from gdjax.rules import accelerated, adaptive, optax_bridge, prodigy, schedule, stabilizers, svrg
 from gdjax.rules.line_search import backtracking, inverse_hessian
 from gdjax.rules.trust_region import model, newton
 from gdjax.run import history, outcome, plateau, result, step, stopping
@@ -40,6 +40,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "Polyak": (rules.Polyak, "f_min max_lr"),
     "Prodigy": (rules.Prodigy, "lr b1 b2 eps estim_lr0 estim_lr_coef weight_decay"),
     "RMSProp": (rules.RMSProp, "lr decay eps"),
+    "SVRG": (rules.SVRG, "lr every"),
     # Wrappers
     "Averaged": (rules.Averaged, "rule after decay"),
     "Clipped": (rules.Clipped, "rule max_norm"),
@@ -88,6 +89,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "Region": (newton.Region, "model radius damping s y"),
     "Search": (backtracking.Search, "point value grad trial length streak mark doubt model"),
     "Sequences": (accelerated.Sequences, "landed ahead theta"),
+    "Snapshot": (svrg.Snapshot, "point grad"),
     "State": (rules.State, "count memory residual"),
     "Waiting": (plateau.Waiting, "scale best waited cooldown"),
     # Runs

@@ -66,7 +66,7 @@ class Executables:
             return begun
         source, references = trace(), []
 
-        def with_weak_callback(eqn: Any) -> Any:
+        def with_weak_callback(eqn: Any, _: Any) -> Any:
             if "callback" not in eqn.params:
                 return eqn
             return eqn.replace(params=eqn.params | {"callback": weakened(eqn.params["callback"], references.append)})

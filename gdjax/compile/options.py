@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from gdjax.compile.cpu.factorizations import in_small_batches
+from gdjax.compile.cpu.rewrites import in_program
 from gdjax.core.unstable import eval_jaxpr, is_tracing
 
 LIBRARY_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
@@ -28,7 +28,7 @@ def jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
     @functools.wraps(function)
     def rewritten(*args: Any, **kwargs: Any) -> Any:
         closed, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
-        closed = in_small_batches(closed) if jax.default_backend() == "cpu" else closed
+        closed = in_program(closed) if jax.default_backend() == "cpu" else closed
         return jax.tree.structure(shapes).unflatten(eval_jaxpr(closed))
 
     outermost, nested = jax.jit(rewritten, compiler_options=COMPILER_OPTIONS, **settings), jax.jit(function, **settings)

@@ -10,6 +10,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
+
 from gdjax.compile.cost import DISPATCH, MULTIPLICATION, Cost
 from gdjax.compile.hardware import Hardware
 from gdjax.core.jaxpr import is_plain_product, is_tiny_product, multiplications
@@ -63,6 +65,19 @@ class Plan:
     flipped: bool = False  # whether the runs' matrices are stored transposed
     one_core: bool = False  # whether XLA should keep a tile to the thread that called it
     parts: int = 1  # parts of a lone run's pass over its data, each on its own core
+    rewrites: tuple[str, ...] = (
+        "patches",
+        "depthwise",
+        "picks",
+        "reductions",
+        "products",
+        "convolutions",
+        "pooling",
+        *["trigonometry"] * (jax.__version_info__ < (0, 12)),
+    )
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rewrites", tuple(self.rewrites))  # a file holds a list
 
     def leading(self, by_tile: bool = False) -> tuple[int, ...]:
         """The axes that a tile set puts before one run's array. Those of length 1 are left out."""

@@ -43,4 +43,4 @@ def plan_for(
         plan = dataclasses.replace(plan, tiles=make_plan(work._replace(brief=True), hardware, plan.width).tiles)
     if signature.calls_back:  # a callback may be slow, and a call takes every tile through at least one step
         plan = dataclasses.replace(plan, tiles=1)
-    return dataclasses.replace(plan, fused=False, flipped=False) if sharded else plan
+    return dataclasses.replace(plan, fused=False, flipped=False, rewrites=()) if sharded else plan

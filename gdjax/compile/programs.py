@@ -13,16 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gdjax.compile.cpu.factorizations import in_small_batches
+from gdjax.compile.cpu import rewrites
 from gdjax.compile.cpu.flipping import Flipped, flipping, is_flipped, unflip
 from gdjax.compile.cpu.kernel import compiler_options, fuse, wrapper_options
-from gdjax.compile.cpu.products import with_products
 from gdjax.compile.cpu.runs_last import Lanes, is_lanes, lift
 from gdjax.compile.executables import Executables, OnDemand, Source
 from gdjax.compile.hardware import threads
 from gdjax.compile.plan import Plan
 from gdjax.compile.signature import LeafSpec, Signature, Varies
 from gdjax.compile.stages import BEGIN, Controls, Stacked, Stage, Tile
+from gdjax.core.tracing import Code, is_traced
 from gdjax.data.source import Streamed
 from gdjax.pytree import PyTree, tree_bytes
 from gdjax.run.loop import Loop
@@ -122,7 +122,7 @@ class Programs:
         options = compiler_options(plan, hot=not light)
         if stage in self._kernels and not _may_measure(problem):
             options |= wrapper_options()
-        closed = in_small_batches(traced.jaxpr) if plan.backend == "cpu" else traced.jaxpr
+        closed = rewrites.in_program(traced.jaxpr, plan.rewrites) if plan.backend == "cpu" else traced.jaxpr
         return Source(closed, arguments, jax.tree.structure(shapes), options)
 
     def blank_feed(self, stage: Stage) -> tuple[PyTree, PyTree]:
@@ -155,6 +155,14 @@ class Programs:
             stage.totals and shaped(self.shapes(stage.totals), leading()),
             shaped(signature.verification, leading()) if stage.verifies else None,
         )
+
+    def _rewrite(self, node: Any) -> Any:
+        if not is_traced(node):
+            return node
+        if id(code := node.code) not in self._rewritten:
+            jaxpr = rewrites.in_loss(code.jaxpr, self.plan.rewrites, self.plan.writes_out)
+            self._rewritten[id(code)] = code if jaxpr is code.jaxpr else Code(jaxpr, code.out_tree)
+        return node.replace(code=self._rewritten[id(code)])
 
     def _tile_set(self, stage: Stage, arguments: Arguments) -> PyTree:
         if self.plan.tiles == 1:
@@ -201,9 +209,8 @@ class Programs:
         given, state, numbers, block, totals, verification = arguments
         problem, origin = signature.treedef.unflatten(map(leaf, signature.slots, given))
         if plan.backend == "cpu":
-            losses = {"loss": problem.loss, "reported_loss": problem.reported_loss}
-            tune = functools.partial(with_products, known=self._rewritten, written_out=plan.writes_out)
-            problem = problem.replace(**{name: loss and tune(loss) for name, loss in losses.items()})
+            losses = {name: getattr(problem, name) for name in ("loss", "reported_loss", "metrics")}
+            problem = problem.replace(**jax.tree.map(self._rewrite, losses, is_leaf=is_traced))
         if block is not None or totals is not None:
             fed = Streamed.like(problem.data).replace(block=block, totals=jax.tree.map(lanes, totals))
             problem = problem.replace(data=fed)

@@ -15,7 +15,7 @@ from gdjax.compile.cache import cached
 from gdjax.compile.cost import READING, Cost
 from gdjax.compile.cpu.flipping import suits_flipping
 from gdjax.core.partition import Static
-from gdjax.core.tracing import Code, Traced, closed_fingerprint, primitives
+from gdjax.core.tracing import Code, closed_fingerprint, is_traced, primitives
 from gdjax.core.unstable import opened
 from gdjax.data.chunks import rows_of
 from gdjax.data.source import whole
@@ -150,8 +150,8 @@ class Signature:
     def user_primitives(self) -> frozenset[str]:
         """The operations in the user's functions, custom derivatives included."""
         problem = self.problem
-        nodes = jax.tree.leaves(problem, is_leaf=_is_traced)
-        traces = [each for node in nodes if _is_traced(node) for each in (node, node.gradient) if each]
+        nodes = jax.tree.leaves(problem, is_leaf=is_traced)
+        traces = [each for node in nodes if is_traced(node) for each in (node, node.gradient) if each]
         names = frozenset().union(*(traced.code.primitives for traced in traces))
         return names | primitives(opened(rule_trace(self)[0])) if has_user_code((problem.rule, problem.stop)) else names
 
@@ -188,12 +188,8 @@ def _structure(problem: Problem, origin: Origin) -> Hashable:
         roles = tuple(Static(None) if isinstance(role, Static) else role for role in partition.roles)
         config = dataclasses.replace(problem.config, partition=dataclasses.replace(partition, roles=roles))
         problem = problem.replace(config=config)
-    nodes, treedef = jax.tree.flatten((problem, origin), is_leaf=_is_traced)
-    return treedef, tuple(node.fingerprint if _is_traced(node) else None for node in nodes)
-
-
-def _is_traced(node: Any) -> bool:
-    return type(node) is Traced
+    nodes, treedef = jax.tree.flatten((problem, origin), is_leaf=is_traced)
+    return treedef, tuple(node.fingerprint if is_traced(node) else None for node in nodes)
 
 
 def rule_fingerprint(signature: Signature) -> Hashable:

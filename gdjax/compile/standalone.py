@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from gdjax.compile.cache import cached
-from gdjax.compile.cpu.factorizations import in_small_batches
+from gdjax.compile.cpu.rewrites import in_program
 from gdjax.compile.executables import Executables, Source
 from gdjax.compile.hardware import threads
 from gdjax.compile.options import COMPILER_OPTIONS
@@ -26,7 +26,7 @@ def compiled(function: Callable[..., PyTree], *like: PyTree) -> Callable[..., Py
 
     def source() -> Source:
         closed: Any = jax.make_jaxpr(lambda arrays: eval_jaxpr(traced.code.jaxpr, *arrays))(arrays)
-        closed = in_small_batches(closed) if jax.default_backend() == "cpu" else closed
+        closed = in_program(closed) if jax.default_backend() == "cpu" else closed
         return Source(closed, arrays, outputs, COMPILER_OPTIONS)
 
     executables = cached(Code(traced.code.jaxpr, outputs).fingerprint, Executables)

@@ -131,23 +131,30 @@ def walk(
     return read(jaxpr.outvars)
 
 
-def with_equations(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A jaxpr with `change` made to each equation, in calls and loops too. What is unchanged stays the same object."""
+def with_equations(value: Any, change: Callable[[Any, Any], Any]) -> Any:
+    """A jaxpr with `change(eqn, jaxpr)` made to each equation, in calls and loops too.
 
-    def changed(eqn: Any) -> Any:
-        params = {name: with_equations(param, change) for name, param in eqn.params.items()}
-        return change(eqn if _same(params.values(), eqn.params.values()) else eqn.replace(params=params))
+    What is unchanged stays the same object, and what was shared stays shared.
+    """
+    known: dict[int, Any] = {}
 
-    if isinstance(value, Jaxpr):
-        eqns = list(map(changed, value.eqns))
-        return value if _same(eqns, value.eqns) else value.replace(eqns=eqns)
-    if isinstance(value, ClosedJaxpr):
-        jaxpr = with_equations(opened(value), change)
-        return value if jaxpr is opened(value) else value.replace(jaxpr=jaxpr)
-    if isinstance(value, tuple):
-        parts = [with_equations(part, change) for part in value]
-        return value if _same(parts, value) else getattr(value, "_make", tuple)(parts)
-    return value
+    def in_equation(eqn: Any, jaxpr: Any) -> Any:
+        params = {name: changed(param) for name, param in eqn.params.items()}
+        return change(eqn if _same(params.values(), eqn.params.values()) else eqn.replace(params=params), jaxpr)
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, tuple):
+            parts = [changed(part) for part in value]
+            return value if _same(parts, value) else getattr(value, "_make", tuple)(parts)
+        if isinstance(value, Jaxpr) and id(value) not in known:
+            eqns = [in_equation(eqn, value) for eqn in value.eqns]
+            known[id(value)] = value if _same(eqns, value.eqns) else value.replace(eqns=eqns)
+        elif isinstance(value, ClosedJaxpr) and id(value) not in known:
+            jaxpr = changed(opened(value))
+            known[id(value)] = value if jaxpr is opened(value) else value.replace(jaxpr=jaxpr)
+        return known.get(id(value), value)
+
+    return changed(value)
 
 
 def _same(first: Iterable[Any], second: Iterable[Any]) -> bool:

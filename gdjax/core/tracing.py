@@ -87,6 +87,10 @@ class Traced(Record):
         return self.code.out_tree.unflatten(shape_of(var.aval) for var in self.code.jaxpr.outvars)
 
 
+def is_traced(node: Any) -> bool:
+    return type(node) is Traced
+
+
 def shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
 

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gdjax.compile.cpu.factorizations import FACTORIZATIONS, in_small_batches
+from gdjax.compile.cpu.factorizations import FACTORIZATIONS
+from gdjax.compile.cpu.rewrites import in_program
 from gdjax.compile.options import jit
 from gdjax.core.tracing import equations
 from tests.common import finished, python
@@ -35,7 +36,7 @@ def test_a_loop_gives_what_the_batch_would(name, shape):
         )
 
     np.testing.assert_allclose(jit(nested)(a), CASES[name](np, a), rtol=1e-3, atol=1e-4)
-    rewritten = in_small_batches(jax.make_jaxpr(nested)(a))
+    rewritten = in_program(jax.make_jaxpr(nested)(a))
     sizes = [eqn.invars[0].aval.size for eqn in equations(rewritten.jaxpr) if eqn.primitive.name in FACTORIZATIONS]
     assert sizes and max(sizes) <= 900
 

@@ -7,12 +7,11 @@ is blocked that way, by one program or by several, none is left for the parts. S
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax import Array, lax
 
-from gdjax.core.jaxpr import with_equations
 from gdjax.core.unstable import bound
 
 FACTORIZATIONS = frozenset(
@@ -23,26 +22,21 @@ FACTORIZATIONS = frozenset(
 UNSPLIT_SIZE = 2000  # of m n min(m, n), summed over a batch
 
 
-def in_small_batches(closed: Any) -> Any:
-    """The closed jaxpr with each large batch of factorizations made a loop."""
-    return with_equations(closed, _as_loop)
-
-
-def _as_loop(eqn: Any) -> Any:
+def in_small_batches(eqn: Any) -> Callable[..., list[Array]] | None:
+    """A large batch of factorizations as a loop."""
     if eqn.primitive.name not in FACTORIZATIONS:
-        return eqn
+        return None
     operands = [var.aval for var in eqn.invars]
     rank = max(aval.ndim for aval in operands)
     batch, matrices = operands[0].shape[: rank - 2], [aval.shape[-2:] for aval in operands if aval.ndim == rank]
     count = math.prod(batch)
     at_once = max(1, UNSPLIT_SIZE // max(1, max(map(math.prod, matrices)) * max(map(min, matrices))))
     if count <= at_once or any(any(aval.sharding.spec) for aval in operands):  # a loop cannot run along a mesh
-        return eqn
+        return None
 
     def loop(*arrays: Array) -> list[Array]:
         flat = [array.reshape(count, *array.shape[len(batch) :]) for array in arrays]
         found = lax.map(lambda each: bound(eqn, *each), flat, batch_size=at_once if at_once > 1 else None)
         return [array.reshape(*batch, *array.shape[1:]) for array in found]
 
-    (call,) = jax.make_jaxpr(jax.jit(loop))(*operands).eqns
-    return call.replace(invars=eqn.invars, outvars=eqn.outvars)
+    return loop

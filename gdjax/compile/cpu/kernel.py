@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from gdjax.compile.options import COMPILER_OPTIONS, LIBRARY_FUSIONS
+from gdjax.compile.options import LIBRARY_FUSIONS
 from gdjax.compile.plan import Plan
 from gdjax.core.jaxpr import ALONG_AXES, CALLS, CONTROL, ELEMENTWISE, REARRANGING, is_plain_product
 from gdjax.core.tracing import equations
@@ -34,7 +34,9 @@ def compiler_options(plan: Plan, hot: bool = True) -> dict[str, Any]:
     if plan.backend != "cpu":
         return {}
     # Where library routines do the work, LLVM's costly passes gain nothing.
-    libraries = COMPILER_OPTIONS | {LEVEL: 1} if plan.libraries else {LIBRARY_FUSIONS: ""}
+    libraries = (
+        {LIBRARY_FUSIONS: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT", LEVEL: 1} if plan.libraries else {LIBRARY_FUSIONS: ""}
+    )
     options = TUNED | libraries | (ONE_CORE if plan.one_core else {})
     return _known(options if hot else options | {LEVEL: 1, NEW_EMITTERS: False})
 

@@ -16,7 +16,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdjax.compile.cpu.products import multiply_and_sum
-from gdjax.compile.cpu.trigonometry import sine_or_cosine
 from gdjax.core.jaxpr import ALONG_AXES, ELEMENTWISE, called_jaxpr, is_unrolled_product, scan_counts, spread, walk
 from gdjax.core.unstable import bound, opened
 from gdjax.pytree import PyTree, Record
@@ -95,8 +94,6 @@ def _with_last_axis(eqn: Any, values: list[Value], width: int, bind: Callable[..
     name, params, first = eqn.primitive.name, eqn.params, values[0].array
     shape = (*eqn.outvars[0].aval.shape, width)
     rank, only_first = len(shape) - 1, not any(value.varies for value in values[1:])
-    if name in ("sin", "cos") and first.dtype == jnp.float32:
-        return [sine_or_cosine(name, first)]
     if name in ELEMENTWISE:
         return bind(*(lax.broadcast_in_dim(a, shape, _kept_axes(a, varies, rank)) for a, varies in values))
     if name in ALONG_AXES:

@@ -1,15 +1,26 @@
-"""float32 sine and cosine that fill the CPU's vector units. XLA calls the C library for one number at a time."""
+"""float32 sine and cosine that fill the CPU's vector units. Before JAX 0.12, XLA takes one number at a time."""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+FEWEST = 16  # entries, which fill one vector
 LIMIT = 8192  # up to which a count of quarter turns times the first two parts below is exact
 QUARTER_TURN = (201 / 2**7, 2029 / 2**22, math.pi / 2 - 201 / 2**7 - 2029 / 2**22)
+
+
+def by_series(eqn: Any) -> Callable[[Array], Array] | None:
+    name = eqn.primitive.name
+    if name not in ("sin", "cos") or eqn.outvars[0].aval.dtype != np.float32 or eqn.outvars[0].aval.size < FEWEST:
+        return None
+    return functools.partial(sine_or_cosine, name)
 
 
 def sine_or_cosine(name: str, x: Array) -> Array:

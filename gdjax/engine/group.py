@@ -21,13 +21,14 @@ from gdjax.engine.memory import free_memory
 from gdjax.engine.pacing import Pace
 from gdjax.engine.parking import DeviceStore, HostStore, TileSet, tile_sets_of
 from gdjax.engine.workers import Workers
-from gdjax.pytree import Column, PyTree, tree_bytes
-from gdjax.run.history import finished_history
+from gdjax.pytree import Column, PyTree, is_key, tree_bytes
+from gdjax.run.history import finished_history, record_shapes
 from gdjax.run.job import Job
 from gdjax.run.outcome import Outcome, assemble, finalize, judged_status
 from gdjax.run.packing import Packed
 from gdjax.run.result import Result
 from gdjax.run.status import RUNNING, Status
+from gdjax.run.step import as_best
 
 RESIDENT_BYTES = 2**12  # a larger shared array is put on each device once, and not sent with every call
 UNCHECKED_BYTES = 2**25  # of results, below which asking how much memory is free would only take time
@@ -181,14 +182,18 @@ class RunGroup:
         unmeasured, rows = self.unmeasured[0] if self.solo else self.unmeasured, np.arange(self.job.runs)
 
         def replaced(old: Any, new: Any = np.nan) -> Any:
-            return np.where(unmeasured.reshape(unmeasured.shape + (1,) * (old.ndim - unmeasured.ndim)), new, old)
+            mask = unmeasured.reshape(unmeasured.shape + (1,) * (old.ndim - unmeasured.ndim))
+            return new if is_key(new) else np.where(mask, new, old)
 
         latest = jax.tree.map(lambda table: table[0, slots[0]] if self.solo else table[rows, slots], self.records)
         values = {
             name: jax.tree.map(replaced, old, latest[name]) if name in latest else jax.tree.map(replaced, old)
             for name, old in outcome.values.items()
         }
-        return outcome._replace(x=jax.tree.map(replaced, outcome.x, self.state.tree.point), values=values)
+        run = self.state.tree
+        kept = outcome.kept and jax.tree.map(replaced, outcome.kept, as_best(self.job.problem, run, None, run.loss))
+        x = jax.tree.map(replaced, outcome.x, run.point)
+        return outcome._replace(x=x, values=values, kept=kept, kept_step=kept and kept.step)
 
     def _assembled(self, outcome: Outcome, status: np.ndarray, recorded_steps: np.ndarray | None = None) -> Result:
         problem, run, steps = self.job.problem, self.state.tree, self.steps
@@ -203,10 +208,7 @@ class RunGroup:
 
     @functools.cached_property
     def _record_shapes(self) -> PyTree:
-        config, run = self.job.problem.config, self.signature.run
-        return {
-            n: jax.eval_shape(config.partition.narrow, run.x) if n == "params" else run.loss for n in config.recorded
-        }
+        return record_shapes(self.signature.problem, self.signature.run)
 
 
 def allocate(groups: Sequence[RunGroup]) -> None:

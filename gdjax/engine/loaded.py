@@ -142,8 +142,8 @@ class LoadedTiles:
             return
         slots = np.searchsorted(group.marks, tile_set.unpack(self.run.steps))
         blank = np.ones(len(slots), bool)
-        for name in group.records.keys() - {"params"}:
-            blank &= np.isnan(group.records[name][tile_set.rows, slots])
+        for table in jax.tree.leaves(group.records | {"params": None}):
+            blank &= np.isnan(table[tile_set.rows, slots]).reshape(len(slots), -1).all(axis=1)
         if blank.any():
             block, totals = self.programs.blank_feed(stage)
             _, records, _ = self.call(stage, 0, 0, 1, [1], block=block, totals=totals)

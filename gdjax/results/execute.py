@@ -67,7 +67,7 @@ def execute(
 
     def table(results: list[Result]) -> Runs:
         parts = [Part.of(group, _as_columns(r) if group.solo else r) for group, r in zip(groups, results)]
-        recipe, signs = Recipe.of(call, jobs, parts[0].plan.backend), dict(jobs[0].problem.config.signs)
+        recipe, signs = Recipe.of(call, jobs, scheduler.workers.devices[0].platform), dict(jobs[0].problem.config.signs)
         order = np.argsort(coords.groups(coords), kind="stable")
         return Runs(coords.take(order), time.monotonic() - execution.started, signs, parts, order, recipe)
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from gdjax.engine.observers import Observer, Snapshot
 from gdjax.results.runs import Runs
+from gdjax.run.result import flat_entries
 from gdjax.storage.archive import local_path
 
 LONGEST_NAME = 200  # bytes of a run's folder name; most file systems allow 255
@@ -52,7 +53,8 @@ class TensorBoard(Observer):
         if not history:
             raise ValueError("gd.TensorBoard logs the history, and record_every=0 keeps none.")
         steps = history.pop("step")
-        curves, points = dict(_scalars(history)), np.isfinite(steps).sum(axis=1)
+        curves = {tag: curve for name in history for tag, curve in flat_entries(name, history[name], 2).items()}
+        points = np.isfinite(steps).sum(axis=1)
         for run, log in enumerate(self._logs):
             if points[run] > log.points:
                 new = slice(log.points, points[run])
@@ -102,14 +104,6 @@ class RunLog:
                 for event in self._unwritten:
                     writer.write(event.SerializeToString())
             self._unwritten = []
-
-
-def _scalars(history: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
-    """A tag and an array of runs by points for each number in the history, such as "norms/dense/0"."""
-    for path, curve in jax.tree.leaves_with_path(history):
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
-        for index in np.ndindex(curve.shape[2:]):
-            yield "/".join([name, *map(str, index)]), curve[:, :, *index]
 
 
 def _names(settings: list[dict[str, Any]]) -> Iterator[str]:

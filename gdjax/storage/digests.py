@@ -57,6 +57,14 @@ def digest(tree: Any) -> str:
     return found.hexdigest()[:32]
 
 
+def step_options(job: Job) -> dict[str, Any]:
+    """The options in use that change what a step computes, and show in no other part of the problem."""
+    config, loss = job.problem.config, job.problem.loss
+    options = {"accumulate": config.accumulation, "skip_nonfinite": config.skip_nonfinite, "forward": loss.forward}
+    options["drop_last"] = config.sampler and config.sampler.drop_last
+    return {name: value for name, value in options.items() if value}
+
+
 def raw_bytes(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
@@ -72,6 +80,7 @@ def _parts(job: Job, data: PyTree) -> dict[str, Any]:
     losses = [loss for loss in (problem.loss, problem.reported_loss) if loss is not None]
     custom = has_user_code((problem.rule, problem.stop))
     batches = sampler and (sampler.batch_size, sampler.sampling)
+    draws_state = isinstance(job.origin.model_state, Traced)
     return {
         "axes": job.choices,
         "data": (data, problem.val_data),
@@ -79,10 +88,12 @@ def _parts(job: Job, data: PyTree) -> dict[str, Any]:
         "loss": [next(iter(loss.traces.values())) for loss in losses],
         "reduction, has_key or has_aux": (problem.loss.reduction, config.has_key, config.has_aux),
         "args": [loss.args for loss in losses],
-        "metrics": problem.metrics,
+        "metrics": {name: metric.traces[metric.first] for name, metric in problem.metrics.items()},
         "metrics' names or signs": dict(config.signs),
         "start": (job.origin.arrays, job.origin.state),
-        "start function": job.origin.draw,
+        "start function": (job.origin.draw, job.origin.model_state if draws_state else None),
+        "model_state": None if draws_state else job.origin.model_state,
+        "accumulate, skip_nonfinite, drop_last or grad": step_options(job),
         "rule": problem.rule,
         "rule's code": ADDRESS.sub("", repr(rule_fingerprint(new_signature(job)[0]))) if custom else None,
         "stop or keep": (problem.stop, config.keep, config.check_every),

@@ -23,7 +23,7 @@ from gdjax.run.job import Job
 from gdjax.run.packing import Packed
 from gdjax.storage import schema
 from gdjax.storage.columns import Arrays
-from gdjax.storage.digests import ADDRESS, raw_bytes, streamed_rows
+from gdjax.storage.digests import ADDRESS, raw_bytes, step_options, streamed_rows
 
 MARKS = {"clock": "clock", "status": "status", "pruned": "suspended", "concluded": "finalized"}
 SPACING = ("stride", "density")
@@ -95,6 +95,10 @@ def named_arrays(job: Job, run: Any, history: PyTree, saved: Arrays) -> Arrays:
             arrays |= schema.named_leaves(name[1].replace(vector=saved[old]).tree(), name[0])
         elif old in saved:  # empty arrays were left out
             arrays[name] = saved[old]
+    if job.problem.config.keep:  # the best point had no state of its own, and was returned with the last
+        arrays |= {
+            name.replace("run.", "run.best.", 1): a for name, a in arrays.items() if name.startswith("run.memory")
+        }
     return arrays
 
 
@@ -191,9 +195,9 @@ def _parts(job: Job, data: PyTree) -> dict[str, Any]:
     return {
         "axes": job.choices,
         "data": (data, problem.val_data),
-        "batch_size or sampling": (str(batches), job.source and job.source.block_bytes),
+        "batch_size or sampling": (str(batches), job.source and job.source.block_bytes, step_options(job)),
         "args": [loss.args for loss in (problem.loss, problem.reported_loss) if loss is not None],
-        "start": (job.origin.arrays, job.origin.state),
+        "start": (job.origin.arrays, job.origin.state, job.origin.model_state),
         "rule": problem.rule,
         "stop or keep": (problem.stop, config.keep, config.check_every),
         "key or seeds": problem.rngs and (problem.rngs.key_data, problem.rngs.seed),

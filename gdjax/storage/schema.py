@@ -14,7 +14,7 @@ from gdjax.pytree import PyTree, Record
 from gdjax.rules import accelerated, adaptive, optax_bridge, prodigy, schedule, stabilizers, svrg
 from gdjax.rules.line_search import backtracking, inverse_hessian
 from gdjax.rules.trust_region import model, newton
-from gdjax.run import history, outcome, plateau, result, step, stopping
+from gdjax.run import history, objective, outcome, plateau, result, step, stopping
 from gdjax.storage.archive import Mismatch
 
 # For each tag: its class, and the fields that it was first stored with, in the order that they had then.
@@ -71,6 +71,8 @@ RECORDS: dict[str, tuple[type, str]] = {
     "Silver": (rules.Silver, "lr"),
     "Warmup": (rules.Warmup, "lr steps"),
     "WarmupCosine": (rules.WarmupCosine, "lr steps warmup end"),
+    # Losses
+    "SumOfSquares": (objective.SumOfSquares, "residuals"),
     # Criteria
     "GradNorm": (stopping.GradNorm, "tol"),
     "LossBelow": (stopping.LossBelow, "value"),

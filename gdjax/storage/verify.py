@@ -158,11 +158,16 @@ def _differences_at_start(group: RunGroup, rows: np.ndarray, run: Any) -> Iterat
         yield "start function" if group.job.origin.draw else "loss"
     reached = np.ravel(again.state.tree.steps) >= marks[-1]  # a new stopping test may end a run sooner
     for name, part in compared.items():
-        stored = group.records[name][rows[chosen], : len(marks)]
-        allowed = tolerance * np.fmax.reduce(abs(stored), axis=1, keepdims=True)
-        agrees = _close(again.records[name][:, : len(marks)], stored, allowed).all(1) | ~reached
+        stored, found = (_curves(each.records[name], len(marks)) for each in (group, again))
+        allowed = tolerance * np.fmax.reduce(abs(stored[rows[chosen]]), axis=1, keepdims=True)
+        agrees = _close(found, stored[rows[chosen]], allowed).all((1, 2)) | ~reached
         if agrees.mean() <= 0.5:  # an unstable run may amplify rounding
             yield part
+
+
+def _curves(records: PyTree, points: int) -> np.ndarray:
+    """The first points of one entry of the history, as an array of runs by points by numbers."""
+    return np.concatenate([a[:, :points].reshape(len(a), points, -1) for a in jax.tree.leaves(records)], axis=2)
 
 
 def _for_rows(job: Job, rows: np.ndarray) -> Job:

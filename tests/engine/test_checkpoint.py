@@ -64,6 +64,7 @@ def test_minimize_resumes_after_a_time_limit(tmp_path):
         ({"start": np.ones(3)}, "start"),
         ({"key": key(1)}, "key"),
         ({"batch_size": 20}, "batch_size"),
+        ({"skip_nonfinite": 2}, "accumulate, skip_nonfinite"),
     ],
 )
 def test_another_problems_folder_is_refused_and_left_intact(change, part, tmp_path):
@@ -72,6 +73,17 @@ def test_another_problems_folder_is_refused_and_left_intact(change, part, tmp_pa
     with pytest.raises(ValueError, match=f"another problem: it differs in its {part}"):
         gd.minimize(**CALL | {"key": key()} | change, checkpoint=tmp_path)
     assert contents(tmp_path) == before
+
+
+def test_another_model_state_is_refused(tmp_path):
+    def solve(count):
+        return gd.minimize(
+            lambda x, n: (x * x, n + 1), 1.0, gd.Adam(0.1), model_state=count, steps=3, checkpoint=tmp_path
+        )
+
+    assert solve(np.float32(0)).model_state == gd.load(tmp_path)[0].model_state
+    with pytest.raises(ValueError, match="differs in its model_state"):
+        solve(np.float32(1))
 
 
 def test_pruning_fixes_the_budget(tmp_path):

@@ -173,6 +173,20 @@ def test_tensorboard_tells_runs_apart_whatever_their_labels(tmp_path):
         np.testing.assert_equal(scalars, points(run.history))
 
 
+def test_tensorboard_logs_each_layers_gradient_norm_from_a_streamed_run_that_keeps_its_best(tmp_path):
+    def norms(w, batch):
+        gradient = jax.grad(squares)(w, batch)
+        return {"first": abs(gradient[0]), "rest": abs(gradient[1:])}
+
+    seen, options = [], {"metrics": {"norms": norms}, "record_params": True, "keep": "best", "record_every": 6}
+    run = solve("streamed", callback=[gd.TensorBoard(tmp_path), seen.append], **options)[0]
+    gradients = (run.history["params"] @ HELD_OUT[0].T - HELD_OUT[1]) @ HELD_OUT[0] / 40
+    found = logged(tmp_path)["lr=0.01"]
+    for tag, wanted in zip(("norms/first", "norms/rest/0", "norms/rest/1"), abs(gradients.T)):
+        np.testing.assert_allclose(found[tag], [*zip(run.history["step"], wanted)], rtol=1e-4)
+    assert_same_bits((seen[2][0].kept_step, seen[2][0].state.count), (seen[2].steps[0],) * 2)
+
+
 KILLED = """
 import sys, gdjax as gd
 from gdjax.engine import pacing

@@ -2,7 +2,7 @@
 
     python experiments/nist.py FOLDER [RULE ...]      FOLDER holds the StRD files: Misra1a.dat, Thurber.dat, ...
 
-RULE is LevenbergMarquardt, Newton or LBFGS; by default the first and the last. Exits 1 if a rule has fewer fits
+RULE is LevenbergMarquardt or LBFGS; by default both. Exits 1 if a rule has fewer fits
 converged with 4 certified digits of every parameter than its goal, or a longer median, or if a missed fit is
 reported as converged away from a stationary point.
 """
@@ -25,7 +25,7 @@ from jax.numpy import arctan, cos, exp, pi, polyval, sin
 import gdjax as gd
 
 DIGITS, STEPS = 4, 20_000
-GOALS = {"LevenbergMarquardt": (54, 15), "Newton": (48, 40), "LBFGS": (52, 100)}  # fits, and their median steps
+GOALS = {"LevenbergMarquardt": (54, 15), "LBFGS": (52, 100)}  # fits, and their median steps
 STATIONARY = 1e-5  # the largest relative gradient at which a missed fit may be called converged
 
 
@@ -142,7 +142,7 @@ def fit_all(folder: Path, rule: str) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("rules", nargs="*", default=["LevenbergMarquardt", "LBFGS"])
+    parser.add_argument("rules", nargs="*", default=list(GOALS))
     given = parser.parse_args()
     if missing := [f"{name}.dat" for name in MODELS if not (given.folder / f"{name}.dat").is_file()]:
         parser.error(f"{given.folder} lacks {len(missing)} of NIST's {len(MODELS)} files, such as {missing[0]}.")

@@ -32,9 +32,9 @@ def test_bounded_fits_in_float32_are_the_same_in_any_units(rule):
     def residuals(p, unit):
         return unit[3] * decay(p / unit[:3], np.float32(3 * np.exp(-1.3 * T) + Y / 8))
 
-    fit = gd.Axis.stacked("fit", {"unit": units, "start": units[:, :3] / 2, "hi": np.float32(highest * units[:, :3])})
-    bounded = gd.Constrained(rule, gd.Box(0, fit["hi"]))
-    runs = gd.sweep(gd.SumOfSquares(residuals), fit["start"], bounded, args={"unit": fit["unit"]})
+    given = {"unit": units, "start": units[:, :3] / 2, "hi": np.float32(highest * units[:, :3])}
+    unit, start, hi = (gd.Axis.stacked(name, values, dim="fit") for name, values in given.items())
+    runs = gd.sweep(gd.SumOfSquares(residuals), start, gd.Constrained(rule, gd.Box(0, hi)), args={"unit": unit})
     assert (runs.status == CONVERGED).all() and runs.steps.max() <= 25
     for first in range(2):
         expected = scipy_fit(3 * np.exp(-1.3 * T) + Y / 8, bounds=(-1e-9, highest[first] + 1e-12))

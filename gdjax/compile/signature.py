@@ -121,7 +121,7 @@ class Signature:
         """The cost of the loss over all the data, in chunks, and of reading that data."""
         rows = rows_of(self.data)
         chunk = min(rows, self.problem.config.pass_chunk or rows)
-        jaxpr = self.problem.loss.traces[batch_name(self.data, chunk)].code.jaxpr
+        jaxpr = (self.problem.reported_loss or self.problem.loss).code(self.data, chunk).jaxpr
         reading = Cost(elementwise=READING * tree_bytes(self.data))
         return reading.add(jaxpr, [True] * len(jaxpr.invars), rows // chunk)
 

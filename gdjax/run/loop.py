@@ -15,7 +15,7 @@ from jax import Array, lax
 from gdjax.data.chunks import batch_at, rows_of
 from gdjax.data.sampling import gathered
 from gdjax.pytree import PyTree, tree_where
-from gdjax.run.history import is_costly, record, restart_loss_sum
+from gdjax.run.history import blank_record, is_costly, record, restart_loss_sum
 from gdjax.run.optimality.verification import verified
 from gdjax.run.problem import Problem, RngStreams
 from gdjax.run.status import RUNNING
@@ -199,14 +199,7 @@ class Loop:
         return jax.tree.map(lambda a: jnp.broadcast_to(a, (count, *a.shape)), self._blank(run))
 
     def _blank(self, run: RunState) -> PyTree:
-        """A point of history filled with NaN, made without tracing `record`."""
-
-        def blank(problem: Problem, run: RunState) -> PyTree:
-            like = {"params": problem.config.partition.narrow(run.x)}
-            nan = {name: like.get(name, run.loss) for name in problem.config.recorded}
-            return jax.tree.map(lambda a: jnp.full_like(a, jnp.nan), nan)
-
-        return self.lift(blank)(self.problem, run)
+        return self.lift(blank_record)(self.problem, run)
 
     def _restart_loss_sum(self, run: RunState, due: Array) -> RunState:
         return run if run.loss_sum is None else self.lift(restart_loss_sum)(run, due)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
 from collections import OrderedDict, defaultdict
 from typing import Any
@@ -118,9 +119,17 @@ class Partition:
         """The machine epsilon of the coarsest leaf that trains."""
         return max(float(jnp.finfo(role.dtype).eps) for role in self.roles if isinstance(role, Trainable))
 
+    @functools.cached_property
+    def mutable(self) -> bool:
+        """Whether there are buffers among variables of Flax NNX, which a call updates in place."""
+        if (nnx := sys.modules.get("flax.nnx")) is None or not self.buffer_count:
+            return False
+        nodes = jax.tree.leaves(self._tree(self.roles), is_leaf=lambda node: isinstance(node, nnx.Variable))
+        return any(isinstance(node, nnx.Variable) for node in nodes)
+
     def running_statistics(self) -> list[str]:
         """The paths of the leaves in linen's `batch_stats`, NNX's `BatchStat`, Equinox's `State`."""
-        if not any(isinstance(role, Buffer) for role in self.roles):
+        if not self.buffer_count:
             return []
         tree = self._tree(self.roles)
         pairs = zip(jax.tree.leaves_with_path(tree), _places(tree))
@@ -128,14 +137,6 @@ class Partition:
 
     def _tree(self, leaves: Any) -> PyTree:
         return self.treedef.unflatten(list(leaves))
-
-
-def is_mutable(params: PyTree) -> bool:
-    """Whether they hold variables of Flax NNX, which a call updates in place."""
-    if (nnx := sys.modules.get("flax.nnx")) is None:
-        return False
-    nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    return any(isinstance(node, nnx.Variable) for node in nodes)
 
 
 def widened(dtype: np.dtype) -> np.dtype:

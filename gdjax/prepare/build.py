@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from gdjax.core.partition import Partition
 from gdjax.core.tracing import Traced, shapes_of
 from gdjax.prepare.call import Call, LossOptions
-from gdjax.prepare.chunking import split_loss, split_metric
+from gdjax.prepare.chunking import split_loss, split_metric, untraced_losses
 from gdjax.prepare.functions import (
     Args,
     CallShapes,
@@ -23,6 +24,7 @@ from gdjax.prepare.functions import (
     split_start,
     trace_draw,
 )
+from gdjax.prepare.tracer import untraced_loss
 from gdjax.pytree import PyTree, one_run, real_dtype
 from gdjax.rules.base import Rule, State
 from gdjax.rules.optax_bridge import fitted_to
@@ -34,11 +36,14 @@ from gdjax.run.packing import FEWEST_LEAVES, with_packing
 from gdjax.run.problem import KEY_KIND, Origin, Problem, StaticConfig
 
 
-def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job:
+def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic, traced: bool = True) -> Job:
     call = call._replace(loss=_with_budget(call))
     origin, call_shapes = _origin_of(call, dynamic)
     call = call._replace(rule=fitted_to(call_shapes.x, call.rule))
-    split = split_loss(call, call_shapes, dynamic)
+    evaluating = call_shapes
+    if call.loss.eval_args:
+        evaluating = dataclasses.replace(call_shapes, args=Args({**call.loss.args, **call.loss.eval_args}, dynamic))
+    split = (split_loss if traced else untraced_losses)(call, call_shapes, evaluating)
     stateful, scheduled = split.loss.shapes.buffers is not None, _is_scheduled(call)
     if stateful or scheduled:
         call = _for_changing_loss(call, "updates the model's state" if stateful else "takes a schedule as an argument")
@@ -69,7 +74,7 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job
     problem = Problem(
         loss=split.loss,
         reported_loss=split.reported_loss,
-        metrics={name: split_metric(metric, split.reporting, held_out) for name, metric in metrics.items()},
+        metrics={name: split_metric(metric, evaluating, held_out) for name, metric in metrics.items()},
         rule=rule,
         stop=stopping.criteria,
         data=rows.data if rows.source is None else rows.source.placeholder,
@@ -79,7 +84,8 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic) -> Job
         config=config,
     )
     _check_supported(problem)
-    return Job(problem, origin, choices, call.budget, reporting.record_every, stopping.seconds, rows.source)
+    untraced = untraced_loss(call.loss, rows, call_shapes) if jax.debug_nans.value else None
+    return Job(problem, origin, choices, call.budget, reporting.record_every, stopping.seconds, rows.source, untraced)
 
 
 def _with_budget(call: Call) -> LossOptions:

@@ -19,11 +19,11 @@ from gdjax.core.weak import memoized
 from gdjax.data.batches import Batches
 from gdjax.data.chunks import chunk_sizes, even_chunk, rows_of
 from gdjax.prepare.call import Call, DataOptions, LossOptions
-from gdjax.prepare.functions import Args, CallShapes, Dynamic, batch_like, scalar_loss
-from gdjax.prepare.tracer import LossTracer, MetricTracer
+from gdjax.prepare.functions import CallShapes, batch_like, scalar_loss
+from gdjax.prepare.tracer import LossTracer, MetricTracer, untraced_loss
 from gdjax.prepare.warnings import warn_if_flat, warn_of_broadcast, warn_of_statistics, warn_of_stored_keys
 from gdjax.pytree import PyTree, one_run, tree_bytes
-from gdjax.run.objective import Loss, Outputs, batch_name
+from gdjax.run.objective import Loss, Outputs
 from gdjax.split.row_axis import Coupled
 
 PASS_ROWS, PASS_ENTRIES = 2048, 2**19  # in one chunk of a minibatch run's pass over all its data
@@ -35,13 +35,18 @@ METRIC_BYTES = 2**25  # of intermediate values in one chunk of a metric; a small
 class Splitting(NamedTuple):
     loss: Loss
     reported_loss: Loss | None
-    reporting: CallShapes
     chunk: int | None
     pass_chunk: int | None
     val_chunk: int | None
 
 
-def split_loss(call: Call, call_shapes: CallShapes, dynamic: Dynamic) -> Splitting:
+def untraced_losses(call: Call, call_shapes: CallShapes, evaluating: CallShapes) -> Splitting:
+    reported = None if evaluating is call_shapes else untraced_loss(call.loss, call.rows, evaluating)
+    return Splitting(untraced_loss(call.loss, call.rows, call_shapes), reported, None, None, None)
+
+
+def split_loss(call: Call, call_shapes: CallShapes, evaluating: CallShapes) -> Splitting:
+    """Traces the loss for training, and for reports if `evaluating` has other args."""
     loss, rows, with_val_loss = call.loss, call.rows, "val_loss" in call.reporting.signs
     function, reduction = scalar_loss(loss.function, loss.has_aux, call_shapes.model_state is not None), loss.reduction
     chunk, step_sizes = rows.chunk_size, rows.step_sizes
@@ -56,8 +61,7 @@ def split_loss(call: Call, call_shapes: CallShapes, dynamic: Dynamic) -> Splitti
     if training.shapes.buffers is None:
         warn_of_stored_keys(training.first, call_shapes.partition, parameters)
     warn_of_statistics(training.first, call_shapes.partition, parameters)
-    if loss.eval_args:
-        evaluating = dataclasses.replace(call_shapes, args=Args({**loss.args, **loss.eval_args}, dynamic))
+    if evaluating is not call_shapes:
         reporting = LossTracer(function, evaluating, batch_like(rows.data, at_once), loss.forward)
     passes, pass_chunk = _Passes(loss, rows, chunk, training, reporting), None
     if rows.length:
@@ -72,7 +76,7 @@ def split_loss(call: Call, call_shapes: CallShapes, dynamic: Dynamic) -> Splitti
     if rows.accumulation and rows.accumulation.size:  # a step's rows are several batches
         chunk = at_once
     reported = None if reporting is training else reporting.loss(reduction)
-    return Splitting(training.loss(reduction), reported, reporting.call_shapes, chunk, pass_chunk, val_chunk)
+    return Splitting(training.loss(reduction), reported, chunk, pass_chunk, val_chunk)
 
 
 def split_metric(function: Callable[..., Outputs], call_shapes: CallShapes, data: PyTree) -> Loss:
@@ -113,11 +117,6 @@ class _Passes:
                 self.training.add_split(data, chunk, "residuals")
 
         chunk = self._prepared(data, chunk, tracers, split, source is not None)
-        at_once = min(rows.length, chunk or rows.length)
-        code = self.reporting.loss(self.loss.reduction).code(data, at_once)
-        self.training.traces.setdefault(
-            batch_name(data, at_once), Traced(code, [])
-        )  # for the estimate of a pass's cost
         return chunk if source is None else chunk or rows.length
 
     def over_val_data(self) -> int | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.core.partition import Buffer, Partition, is_mutable
+from gdjax.core.partition import Buffer, Partition
 from gdjax.core.tracing import Traced, shape_of, trace
 from gdjax.data.arrays import as_array, holds_numbers
 from gdjax.pytree import Column, PyTree, is_key, one_run, real_dtype, tree_dot
@@ -79,29 +80,29 @@ class CallShapes:
     takes_batch: bool = False  # even where there is no data, and the batch is None
 
     def trace(self, function: Callable[..., Any], batch: PyTree, differentiated: bool = False) -> Traced:
-        """Traces a function that returns `Outputs`, with any new model state in place of their buffers."""
-
-        def of_arrays(x: PyTree, buffers: list[Any], batch: PyTree, args: list[Any], key: Any) -> Outputs:
-            params, count = self.partition.join(x, buffers), self.partition.buffer_count
-            state = [self.model_state.join(None, buffers[count:])] if self.model_state else []
-            keywords = _scheduled(self.args.keywords(args), buffers, x) | ({} if key is None else {"key": key})
-            before = jax.tree.leaves_with_path(params) if count and is_mutable(params) else None
-            rows = [batch] if batch is not None or self.takes_batch else []
-            outputs = Outputs(*function(params, *state, *rows, **keywords))
-            own = before and self._rewritten(before, params)
-            if own is None and outputs.buffers is None:
-                return outputs
-            written = (own or buffers[:count]) + self._state_buffers(outputs.buffers, buffers[count:])
-            return outputs._replace(buffers=written + buffers[len(written) :])
-
+        arguments = self.x, self.buffers, batch, self.args.shapes, self.key
         try:
-            return trace(
-                of_arrays, self.x, self.buffers, batch, self.args.shapes, self.key, differentiated=differentiated
-            )
+            return trace(functools.partial(self.call, function), *arguments, differentiated=differentiated)
         except Exception as error:
             if self.args.arrays:
                 raise ArgsFailure from error
             raise
+
+    def call(
+        self, function: Callable[..., Any], x: PyTree, buffers: list[Any], batch: PyTree, args: list[Any], key: Any
+    ) -> Outputs:
+        """Calls a function that returns `Outputs`, but with any new model state in place of their buffers."""
+        params, count = self.partition.join(x, buffers), self.partition.buffer_count
+        state = [self.model_state.join(None, buffers[count:])] if self.model_state else []
+        rows = [batch] if batch is not None or self.takes_batch else []
+        keywords = _scheduled(self.args.keywords(args), buffers, x) | ({} if key is None else {"key": key})
+        before = jax.tree.leaves_with_path(params) if self.partition.mutable else None
+        outputs = Outputs(*function(params, *state, *rows, **keywords))
+        own = before and self._rewritten(before, params)
+        if own is None and outputs.buffers is None:
+            return outputs
+        written = (own or buffers[:count]) + self._state_buffers(outputs.buffers, buffers[count:])
+        return outputs._replace(buffers=written + buffers[len(written) :])
 
     def _rewritten(self, before: list[tuple[Any, Any]], params: PyTree) -> list[Any] | None:
         """The buffers of `params`, if a call has written to any since its leaves were `before`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,10 @@ import jax
 
 from gdjax.core.tracing import Traced
 from gdjax.data.chunks import rows_of
-from gdjax.prepare.functions import CallShapes, batch_like
-from gdjax.pytree import PyTree
-from gdjax.run.objective import Loss, Outputs, batch_name, split_name
+from gdjax.prepare.call import DataOptions, LossOptions
+from gdjax.prepare.functions import CallShapes, batch_like, scalar_loss
+from gdjax.pytree import PyTree, Record, one_run, real_dtype, static
+from gdjax.run.objective import Loss, Outputs, SumOfSquares, batch_name, split_name
 from gdjax.run.split import Split
 from gdjax.split.row_axis import Coupled
 from gdjax.split.statistics import RowFunction
@@ -109,6 +111,32 @@ class LossTracer:
             )
         if reduction == "sum" and self.of_rows(data).grows_with(0, size):
             raise ValueError("reduction is 'sum', but the loss is not a sum over rows. Pass reduction='mean'.")
+
+
+class Untraced(Record):
+    """Stands in for a `Traced`, and calls the user's function itself, for `jax.disable_jit` and `jax.debug_nans`."""
+
+    function: Callable[..., Outputs] = static()
+    shapes: Outputs = static()  # only of the value, and whether there are residuals and buffers
+    gradient: None = None
+
+    def __call__(self, *arguments: PyTree) -> Outputs:
+        return self.function(*arguments)
+
+
+def untraced_loss(loss: LossOptions, rows: DataOptions, call_shapes: CallShapes) -> Loss:
+    """A loss that takes each batch whole, and has not been called yet."""
+    has_state = call_shapes.model_state is not None
+    shapes = Outputs(
+        value=jax.ShapeDtypeStruct((), real_dtype(call_shapes.x)),
+        residuals=[] if isinstance(loss.function, SumOfSquares) else None,
+        buffers=[] if has_state or call_shapes.partition.mutable else None,
+    )
+    function = functools.partial(call_shapes.call, scalar_loss(loss.function, loss.has_aux, has_state))
+    batches = [(rows.data, size) for size in [*rows.step_sizes, rows.length]] + [(rows.val_data, None)]
+    names = [batch_name(one_run(data), size) for data, size in batches]
+    traces: dict[str, Any] = dict.fromkeys(names, Untraced(function, shapes))
+    return Loss(traces, call_shapes.args.arrays, loss.reduction, forward=loss.forward, first=names[0])
 
 
 class MetricTracer(LossTracer):

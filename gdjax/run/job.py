@@ -12,6 +12,7 @@ import numpy as np
 from gdjax.data.sampling import Sampler
 from gdjax.data.source import Order, Source
 from gdjax.pytree import Column, PyTree
+from gdjax.run.objective import Loss
 from gdjax.run.problem import Origin, Problem
 
 
@@ -26,6 +27,7 @@ class Job:
     record_every: int | None  # None leaves the spacing to the engine
     seconds: float  # the time limit of the whole call
     source: Source | None = None  # of the data, if it is streamed
+    untraced: Loss | None = None  # under `jax.debug_nans`, so that a failed step can raise in the user's own code
 
     @property
     def runs(self) -> int:

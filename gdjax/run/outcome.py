@@ -111,13 +111,13 @@ def buffers_of(problem: Problem, result: Result) -> list[Array]:
 
 
 def assemble(problem: Problem, run: RunState, outcome: Outcome, history: dict[str, PyTree]) -> Result:
-    partition, model_state, values = problem.config.partition, problem.config.model_state, dict(outcome.values)
+    partition, values = problem.config.partition, dict(outcome.values)
     loss: Any = values.pop("loss")
     point = outcome.kept or as_best(problem, run, None, loss)
     buffers = point.buffers or run.buffers
     return Result(
         params=partition.join(outcome.x, buffers),
-        model_state=model_state and model_state.join(None, buffers[partition.buffer_count :]),
+        model_state=problem.config.model_state_in(buffers),
         loss=loss,
         grad_norm=values.pop("grad_norm") if "grad_norm" in values else np.full(np.shape(loss), np.nan, loss.dtype),
         steps=run.steps,

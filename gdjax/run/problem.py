@@ -79,6 +79,9 @@ class StaticConfig:
     def moves_buffers(self) -> bool:
         return self.stateful or self.scheduled
 
+    def model_state_in(self, buffers: list[Array]) -> PyTree:
+        return self.model_state and self.model_state.join(None, buffers[self.partition.buffer_count :])
+
 
 class Problem(Record):
     loss: Loss

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from gdjax.run.status import Status
 if TYPE_CHECKING:
     import pandas as pd
 
+SHOWN_LEAVES = 3  # of those that are not finite
 SHOWN_NUMBERS = 20  # of the parameters or of a metric; more are only counted
 MEANINGS = {
     Status.RUNNING: "it has not ended yet",
@@ -30,6 +31,25 @@ MEANINGS = {
 }
 
 
+class Failure(NamedTuple):
+    """The step at which a run stopped being finite, with what the loss was given there."""
+
+    step: int
+    cause: str  # "loss", "gradient" or "parameters"
+    leaves: tuple[str, ...]  # of the gradient or the parameters
+    params: PyTree
+    model_state: PyTree
+    batch: PyTree  # None without minibatches
+    rows: np.ndarray | None  # the batch's places in the data, unless that is streamed
+    key: jax.Array | None
+
+    def __repr__(self) -> str:
+        more = f" and {len(self.leaves) - SHOWN_LEAVES} more" if len(self.leaves) > SHOWN_LEAVES else ""
+        leaves = ", ".join(self.leaves[:SHOWN_LEAVES]) + more
+        what = {"loss": "the loss", "gradient": f"the gradient of {leaves}", "parameters": leaves}[self.cause]
+        return f"{what} was NaN or infinite at step {self.step:,}"
+
+
 class Remarks:
     """What is printed with a result. All remarks are equal, so that they never tell two pytrees apart."""
 
@@ -39,8 +59,10 @@ class Remarks:
         limits: dict[str, str] | None = None,  # by the name of the value, or of the status, that they explain
         note: str = "",
         index: int | None = None,
+        failure: Failure | None = None,
     ) -> None:
         self.coords, self.limits, self.note, self.index = coords or {}, limits or {}, note, index
+        self.failure = failure
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Remarks)
@@ -91,6 +113,11 @@ class Result(Record):
         """This run's place in the table that it was taken from."""
         return self.remarks.index
 
+    @property
+    def failure(self) -> Failure | None:
+        """Where a NONFINITE run failed, with that step's batch. For a run of a sweep, take it from `rerun`."""
+        return self.remarks.failure
+
     def __repr__(self) -> str:
         if isinstance(self.loss, jax.core.Tracer) or not hasattr(self.loss, "shape") or self.loss.shape:
             return f"Result(loss={self.loss}, status={self.status}, steps={self.steps})"
@@ -101,6 +128,10 @@ class Result(Record):
         for name, tree in (values | self.metrics | {"params": self.params}).items():
             shown |= _shown(name, tree)
         width, meaning = max(map(len, shown)), limits.get(status.name, MEANINGS[status])
+        if status == Status.NONFINITE and self.failure:
+            meaning = repr(self.failure) + ("" if self.failure.batch is None else ", on the batch in .failure.batch")
+        elif status == Status.NONFINITE and self.index is not None:
+            meaning += f"; rerun({self.index}) says where"
         lines = [f"{status.name} after {int(self.steps):,} step{'s' * (int(self.steps) != 1)}: {meaning}"]
         lines += [] if self.kept_step is None else [f"kept step {int(self.kept_step):,}"]
         if self.state.skipped:

@@ -120,8 +120,7 @@ def begin(problem: Problem, origin: Origin) -> RunState:
 
 
 def move(problem: Problem, run: RunState, step: Array) -> RunState:
-    # A summed batch is only part of the loss, so it is set against that part of any penalty.
-    part = problem.batch_share(step - 1) if problem.config.sampler and problem.loss.reduction == "sum" else None
+    part = _summed_share(problem, step - 1)
     tick = Tick(jnp.maximum(_updates(problem, run, step) - 1, 0), run.value, gain=part, extras=run.extras)
     update = functools.partial(problem.rule.step, run.x, run.memory, run.grad, tick)
     moves = (run.status == RUNNING) & (step > 0)
@@ -137,7 +136,14 @@ def evaluate(problem: Problem, run: RunState, batch: PyTree, step: Array) -> Eva
     objective = problem.objective(buffers_at(problem, run, step), batch, step)
     if problem.rule.traits.evaluations == 1:
         return objective.value_and_grad(run.x)
-    return problem.rule.evaluate(objective, run.x, run.memory, Tick(_updates(problem, run, step)))
+    epoch = problem.config.sampler.steps_per_epoch if problem.config.sampler else 1
+    tick = Tick(_updates(problem, run, step), gain=_summed_share(problem, step), epoch=epoch)
+    return problem.rule.evaluate(objective, run.x, run.memory, tick)
+
+
+def _summed_share(problem: Problem, step: Array) -> Array | None:
+    """A summed batch is only part of the loss, so it is set against that part of any penalty."""
+    return problem.batch_share(step) if problem.config.sampler and problem.loss.reduction == "sum" else None
 
 
 def accept(problem: Problem, run: RunState, evaluation: Evaluation, step: Array) -> RunState:

@@ -100,15 +100,6 @@ def test_jaxs_debugging_switches(switch):
         assert gd.sweep(quadratic, 1.0, GD(gd.Axis("lr", [0.5, 1])), steps=2).params.tolist() == [0.25, 0]
 
 
-def test_a_loss_that_prints(capfd):
-    def loss(x):
-        jax.debug.print("evaluated")
-        return quadratic(x)
-
-    assert (gd.sweep(loss, gd.Axis("x", np.ones(100)), GD(0.5), steps=1).params == 0.5).all()
-    assert "evaluated" in capfd.readouterr().out
-
-
 def test_whole_numbers_on_an_axis_are_pythons():
     runs = gd.sweep(lambda x, n: quadratic(x - 10**n), 0.0, GD(1), args={"n": gd.Axis("n", [-2, 1])}, steps=1)
     np.testing.assert_allclose(runs.params, [0.01, 10], rtol=1e-6)

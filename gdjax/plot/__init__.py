@@ -7,6 +7,7 @@ except ImportError as error:
 
 from gdjax.plot.history import curves
 from gdjax.plot.plane import basins, paths
+from gdjax.plot.restarts import waterfall
 from gdjax.plot.settings import against, heatmap
 
-__all__ = ["against", "basins", "curves", "heatmap", "paths"]
+__all__ = ["against", "basins", "curves", "heatmap", "paths", "waterfall"]

@@ -22,7 +22,7 @@ from gdjax.pytree import PyTree, real_dtype, unflatten
 from gdjax.results.minima.listing import Minima
 from gdjax.results.runs import Runs
 from gdjax.results.table import require_recorded
-from gdjax.results.vectors import as_vectors, floats
+from gdjax.results.vectors import as_vectors, entry_names, floats
 from gdjax.run.measure import measure
 from gdjax.run.result import Result
 from gdjax.run.status import Status
@@ -30,6 +30,7 @@ from gdjax.run.step import begin
 from gdjax.search.ranking import objective_axis
 
 MAX_PATHS, MAX_POINTS = 200, 100_000
+MAX_MARKERS = 1000  # over all the paths, unless they are asked for
 GRID, LEVELS = 120, 18
 PALETTE = [colour for place, colour in enumerate(matplotlib.color_sequences["tab10"]) if place != 7]  # 7 is grey
 
@@ -41,6 +42,7 @@ def paths(
     ax: Axes | None = None,
     *,
     box: tuple[Any, Any] | None = None,
+    markers: bool | None = None,
 ) -> Axes:
     """Each run's path, from a hollow point to a full one, or to a cross if it failed. Needs `record_params=True`.
 
@@ -48,6 +50,7 @@ def paths(
         runs: A table, a result, or a dict from label to result.
         loss: A function of the parameters alone, whose contours are drawn. A table that was not loaded knows its own.
         box: The corners to show, as (low, high). By default it holds every run that did not fail, and every start.
+        markers: Puts a dot at each recorded step, which shows how long the steps are. By default, if there are few.
     """
     labelled = _labelled(runs)
     tracks = []
@@ -64,8 +67,10 @@ def paths(
     labels = list(dict.fromkeys(label for label, _ in labelled))
     colours = dict(zip(labels, canvas.colours(len(labels), False)))
     unnamed = set(labels if len(labels) <= canvas.LEGEND_ENTRIES else ())
+    dotted = sum(map(len, tracks)) <= MAX_MARKERS if markers is None else markers
+    style: dict[str, Any] = {"linewidth": 1.2, "marker": "." if dotted else "", "markersize": 4}
     for (label, _), track, out in zip(labelled, tracks, failed):
-        line = ax.plot(*track.T, color=colours[label], linewidth=1.2, label=label or None if label in unnamed else None)
+        line = ax.plot(*track.T, color=colours[label], label=label or None if label in unnamed else None, **style)
         colours[label] = colour = line[0].get_color()
         unnamed.discard(label)
         ax.plot(*track[0], "o", color=colour, markerfacecolor="white", markersize=4)
@@ -149,12 +154,7 @@ def _pairs(stack: PyTree) -> np.ndarray:
 
 
 def _axis_labels(params: PyTree) -> dict[str, str]:
-    names = []
-    for path, array in floats(params):
-        stem = f"params{jax.tree_util.keystr(path)}"
-        entries = [f"{stem}{list(index) or ''}" for index in np.ndindex(array.shape)]
-        names += [f"{entries[0]}.real", f"{entries[0]}.imag"] if np.iscomplexobj(array) else entries
-    return dict(zip(("xlabel", "ylabel"), map(canvas.literal, names)))
+    return dict(zip(("xlabel", "ylabel"), map(canvas.literal, entry_names(params))))
 
 
 def _corners(box: tuple[Any, Any] | None, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -178,7 +178,8 @@ def _height(runs: Any, loss: Callable[[PyTree], Any] | None, params: PyTree) -> 
     if not isinstance(runs, Runs) or runs.loaded or objective_axis(runs.coords, ()):
         return None
     problem = runs.problem(0)
-    if problem.streamed:  # a pass over streamed data for each point of the grid would take too long
+    # A pass over streamed data for each point would take too long, and with model state the surface keeps changing.
+    if problem.streamed or problem.config.moves_buffers:
         return None
     return lambda x: measure(problem, x, buffers, ["loss"])["loss"]
 

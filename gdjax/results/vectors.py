@@ -13,7 +13,9 @@ from gdjax.pytree import PyTree, real_dtype
 
 def floats(tree: PyTree) -> list[tuple[Any, Any]]:
     """The arrays of real or complex floats, each with its path."""
-    pairs = [(path, a) for path, a in jax.tree.leaves_with_path(tree) if isinstance(a, jax.Array | np.ndarray)]
+    pairs = [
+        (path, a) for path, a in jax.tree.leaves_with_path(tree) if isinstance(a, jax.Array | np.ndarray | np.generic)
+    ]
     return [(path, a) for path, a in pairs if jax.numpy.issubdtype(a.dtype, np.inexact)]
 
 
@@ -34,3 +36,14 @@ def from_vectors(vectors: np.ndarray, like: PyTree) -> PyTree:
         return vectors[..., start:end].reshape(vectors.shape[:-1] + leaf.shape)[()]
 
     return jax.tree.map(lambda leaf: take(leaf) + 1j * take(leaf) if np.iscomplexobj(leaf) else take(leaf), like)
+
+
+def entry_names(tree: PyTree) -> list[str]:
+    """A name for each entry of `as_vectors`, such as "w[0]" or "z.real"."""
+    names = []
+    for path, array in floats(tree):
+        stem = jax.tree_util.keystr(path, simple=True, separator=".")
+        stem = stem if stem[:1].isalpha() else f"params{jax.tree_util.keystr(path)}"
+        entries = [f"{stem}{list(index) or ''}" for index in np.ndindex(array.shape)]
+        names += [f"{e}.{part}" for part in ("real", "imag") for e in entries] if np.iscomplexobj(array) else entries
+    return names

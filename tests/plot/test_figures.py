@@ -97,6 +97,14 @@ def test_paths_lie_on_the_contours_of_the_sweeps_own_loss(runs, ax):
     (contours,) = [artist for artist in ax.collections if isinstance(artist, ContourSet)]
     np.testing.assert_allclose(bowl(contours.get_paths()[8].vertices.T), contours.levels[8], rtol=1e-2)
     assert len(marks(ax, "x")) == 1 and np.ptp(ax.get_xlim()) < 10
+    assert len(marks(ax, ".")) == np.isfinite(chosen.history["step"]).sum()
+    assert not marks(gd.plot.paths(chosen, ax=Figure().subplots(), markers=False), ".")
+
+
+def test_a_waterfall_sorts_each_settings_restarts_and_marks_failures(runs, ax):
+    gd.plot.waterfall(runs.sel(rule="plain"), ax=ax)
+    np.testing.assert_array_equal(line(ax, "lr=0.1").get_ydata(), np.sort(runs.sel(rule="plain", lr=0.1).loss))
+    assert len(marks(ax, "x")) == 3 and len(marks(ax, "o")) == 9
 
 
 def test_basins_on_a_grid_and_from_drawn_starts(ax):

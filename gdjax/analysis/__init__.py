@@ -1,4 +1,4 @@
-"""Why a descent behaves as it does: curvature, convexity, gradient noise, cost and rates."""
+"""Why a descent behaves as it does: curvature, convexity, gradient noise, cost and rates. And how good a fit is."""
 
 from gdjax.analysis import bounds
 from gdjax.analysis.advice import Report, report
@@ -7,6 +7,8 @@ from gdjax.analysis.cost import StepCost, step_cost
 from gdjax.analysis.noise import GradientNoise, gradient_noise
 from gdjax.analysis.rates import RateFit, fit_rate
 from gdjax.analysis.spectrum import Curvature, curvature
+from gdjax.analysis.standard_errors import uncertainty
+from gdjax.results.uncertainty.report import Uncertainty
 
 __all__ = [
     "Convexity",
@@ -15,6 +17,7 @@ __all__ = [
     "RateFit",
     "Report",
     "StepCost",
+    "Uncertainty",
     "Witness",
     "bounds",
     "convexity",
@@ -23,4 +26,5 @@ __all__ = [
     "gradient_noise",
     "report",
     "step_cost",
+    "uncertainty",
 ]

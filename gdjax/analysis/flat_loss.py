@@ -61,7 +61,8 @@ class FlatLoss:
             raise TypeError(f"gd.analysis needs arrays, not a {type(data).__name__}. Pass a sample of the rows.")
         if is_function(params):
             raise TypeError(f"gd.analysis needs the parameters themselves, but params is {params!r:.80}.")
-        return cls(keywords_of({**SOLVER, "reduction": "mean", **options, "loss": loss, "start": params, "data": data}))
+        given = {"loss": loss, "start": params, "data": data, "reduction": options.get("reduction") or "mean"}
+        return cls(keywords_of({**SOLVER, **options, **given}))
 
     def solved_with(self, **keywords: Any) -> FlatLoss:
         """The same, under other keywords of `minimize`."""

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from gdjax.compile.cache import cached
+from gdjax.compile.cpu.kernel import wrapper_options
 from gdjax.compile.cpu.rewrites import in_program
 from gdjax.compile.executables import Executables, Source
 from gdjax.compile.hardware import threads
@@ -27,7 +28,7 @@ def compiled(function: Callable[..., PyTree], *like: PyTree) -> Callable[..., Py
     def source() -> Source:
         closed: Any = jax.make_jaxpr(lambda arrays: eval_jaxpr(traced.code.jaxpr, *arrays))(arrays)
         closed = in_program(closed) if jax.default_backend() == "cpu" else closed
-        return Source(closed, arrays, outputs, COMPILER_OPTIONS)
+        return Source(closed, arrays, outputs, COMPILER_OPTIONS | wrapper_options())  # quicker to compile
 
     executables = cached(Code(traced.code.jaxpr, outputs).fingerprint, Executables)
     types = tuple((jax.typeof(array), getattr(array, "sharding", None)) for array in arrays)

@@ -11,19 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gdjax.compile.mapping import map_runs
+from gdjax.compile.mapping import at_rows, map_runs
 from gdjax.compile.signature import signature_of
 from gdjax.core.derivatives import scattered
 from gdjax.pytree import PyTree, dot, peak, ratio, root
-from gdjax.results.table import JobRuns
+from gdjax.results.table import JobRuns, rows_at
+from gdjax.run.job import Job
 from gdjax.run.optimality.expansion import Candidate, Expansion
 from gdjax.run.optimality.space import Space
+from gdjax.run.outcome import buffers_of
 from gdjax.run.problem import Problem
 
 EFFORT = 1024  # products, for a model that does not measure every direction
 NUDGE, NUDGES = 4, 2  # ulps by which the point is moved to show the curvature's rounding, and how many times
 NOISE_MARGIN = 4  # times the largest change that they show
 BATCH_BYTES, LARGEST_BATCH = 2**26, 4096
+PASSES = 8  # of the loss, whose intermediate values a Hessian product holds
+DIRECTION_BYTES = 64  # for each entry: a model keeps about eight copies
 
 
 class EndSpace(Space):
@@ -96,18 +100,42 @@ def curvatures(space: EndSpace, dense_size: int, floor: float) -> Curvatures:
     )
 
 
-def at_ends(function: Callable[[EndSpace], PyTree], runs: JobRuns, dense_size: int) -> Any:
-    """`function` where each of these runs ended, as NumPy arrays with one entry a run."""
-    job, params = runs.job, runs.result.params
-    partition = job.problem.config.partition
-    problem = job.problem.replace(stop=(), metrics={}, val_data=None)
-    x, signature = partition.trainable(params), signature_of(job)[0]
-    size = sum(leaf[0].size for leaf in jax.tree.leaves(x))
-    scratch = signature.costs[1].scratch if problem.data is None else signature.pass_cost.scratch
-    each = 8 * scratch + 64 * size * min(size, dense_size) + signature.cohort_bytes
+class Ends(NamedTuple):
+    """Where some runs of one job ended. The arrays have one entry a run."""
 
-    def at_end(problem: Problem, x: PyTree, buffers: list[Array]) -> PyTree:
-        return function(EndSpace(problem, x, buffers))
+    job: Job
+    rows: np.ndarray  # of the job
+    x: PyTree
+    buffers: list[Any]
 
-    batch = int(np.clip(BATCH_BYTES // each, 1, LARGEST_BATCH))
-    return map_runs(at_end, job, problem, runs.rows, x, partition.buffers(params), batch=batch)
+    @classmethod
+    def of(cls, runs: JobRuns) -> Ends:
+        problem, result = runs.job.problem, runs.result
+        return cls(runs.job, runs.rows, problem.config.partition.trainable(result.params), buffers_of(problem, result))
+
+    @property
+    def size(self) -> int:
+        """The number of parameters."""
+        return sum(leaf[0].size for leaf in jax.tree.leaves(self.x))
+
+    def space(self, index: int) -> EndSpace:
+        return EndSpace(at_rows(self.job, self._problem, self.rows[index]), *rows_at((self.x, self.buffers), index))
+
+    def map(self, function: Callable[..., PyTree], directions: int, *parts: PyTree) -> Any:
+        """`function(space, *parts)` for each run, as NumPy arrays. `parts` may hold the job's `Column`s.
+
+        `directions` is the number of vectors like the parameters that it keeps, which limits the runs taken at once.
+        """
+        signature = signature_of(self.job)[0]
+        cost = signature.costs[1] if self.job.problem.data is None else signature.pass_cost
+        each = PASSES * cost.scratch + DIRECTION_BYTES * directions * self.size + signature.cohort_bytes
+
+        def at_end(given: tuple[Problem, ...], x: PyTree, buffers: list[Array]) -> PyTree:
+            return function(EndSpace(given[0], x, buffers), *given[1:])
+
+        batch = int(np.clip(BATCH_BYTES // each, 1, LARGEST_BATCH))
+        return map_runs(at_end, self.job, (self._problem, *parts), self.rows, self.x, self.buffers, batch=batch)
+
+    @property
+    def _problem(self) -> Problem:
+        return self.job.problem.replace(stop=(), metrics={}, val_data=None)

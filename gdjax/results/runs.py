@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,8 @@ import jax
 import numpy as np
 
 from gdjax.engine.mesh import without_mesh
+from gdjax.prepare.call import Keywords
+from gdjax.prepare.expand import jobs_of
 from gdjax.pytree import PyTree
 from gdjax.results.frames import history_frame, runs_frame
 from gdjax.results.minima.finding import find_minima
@@ -17,6 +20,7 @@ from gdjax.results.replay import replay
 from gdjax.results.saving import load_table, save_table
 from gdjax.results.summary import summary_html, summary_text
 from gdjax.results.table import Table, one_result
+from gdjax.results.uncertainty.report import Uncertainty, of_runs
 from gdjax.run.result import Result
 from gdjax.storage.archive import FilePath
 
@@ -55,6 +59,25 @@ class Runs(Table):
         """
         with jax.enable_x64(self._recipe.x64):
             return find_minima(self, tol, invariant, again)
+
+    @without_mesh()
+    def uncertainty(self, *, reduction: str | None = None, sandwich: bool = False, **again: Any) -> Uncertainty:
+        """Each run's standard errors and covariance, as `gd.analysis.uncertainty` gives them for one fit.
+
+        Args:
+            reduction: Whether a likelihood is a "sum" or a "mean". It can be left out if the sweep was given
+                "sum", or if the loss proves to be the mean of its rows' losses.
+            sandwich: Gives errors that stay valid if the noise is not as the loss assumes.
+            again: For a loaded table, its functions and data, as in `rerun`.
+        """
+
+        @functools.cache
+        def calls() -> list[Keywords]:
+            cells = jobs_of({**self._recipe.call, **again}, not self.loaded or self._recipe.digests["format"] > 1)[0]
+            return [cells[part].call for part, _, _ in self._pieces()]
+
+        with jax.enable_x64(self._recipe.x64):
+            return of_runs(self, self.by_job(**again), calls, reduction, sandwich)
 
     @without_mesh()
     def rerun(

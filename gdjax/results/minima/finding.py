@@ -10,7 +10,7 @@ import numpy as np
 
 from gdjax.compile.standalone import compiled
 from gdjax.pytree import PyTree, as_number
-from gdjax.results.curvature import at_ends
+from gdjax.results.curvature import Ends
 from gdjax.results.minima.clustering import leaders
 from gdjax.results.minima.listing import Minima
 from gdjax.results.minima.verdict import DENSE_SIZE, REACH, judge
@@ -82,8 +82,8 @@ def _screened(
     near = tol / 2 * np.minimum(abs(points), np.ptp(points, axis=0))
     radii = np.c_[near, ROUNDING * eps * abs(losses) + negligible]
     heads, group = np.unique(leaders(np.c_[points, losses], radii, rounds=4), return_inverse=True)
-    verdict = at_ends(judge, rows_at(of_job, heads), DENSE_SIZE)
-    buffers = rows_at(partition.buffers(params), heads)
+    ends = Ends.of(rows_at(of_job, heads))
+    verdict, buffers = ends.map(judge, min(ends.size, DENSE_SIZE)), rows_at(partition.buffers(params), heads)
 
     loss = table.loss[runs[heads]].astype(float)
     rounding = ROUNDING * eps * abs(loss)

@@ -20,7 +20,7 @@ plugins:
 nav:
   - index.md
   - Solving: [rules.md, lbfgs.md, stopping.md, data.md, derivatives.md]
-  - Sweeping: [sweeps.md, restarts.md, results.md, reproducibility.md, scaling.md]
+  - Sweeping: [sweeps.md, restarts.md, results.md, watching.md, reproducibility.md, scaling.md]
   - Understanding: [analysis.md, measured.md, performance.md]
   - Extending: [writing-a-rule.md, optax.md, architecture.md]
   - Reference: [api.md, formats.md, limits.md]

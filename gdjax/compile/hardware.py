@@ -15,6 +15,7 @@ class Hardware(NamedTuple):
     backend: str
     workers: int  # cores of a CPU, or accelerators
     memory: int  # bytes on each accelerator
+    processes: int = 1  # that share the runs, each with such workers
 
 
 @functools.cache

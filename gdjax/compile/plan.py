@@ -224,7 +224,8 @@ def _tiles(work: Work, width: int) -> int:
 
 def _device_width(work: Work, hardware: Hardware) -> int:
     each = 3 * work.state_bytes + work.cost.scratch + work.data_bytes + work.batch_bytes
-    return _even_split(work.runs, max(1, min(hardware.memory // 2 // each, -(-work.runs // hardware.workers), 2**17)))
+    share = -(-work.runs // (hardware.workers * hardware.processes))
+    return _even_split(work.runs, max(1, min(hardware.memory // 2 // each, share, 2**17)))
 
 
 def _even_split(runs: int, limit: int) -> int:

@@ -91,8 +91,8 @@ class Pace:
     def __init__(self) -> None:
         self._calm_rounds, self._live = -1, 0
 
-    def round_steps(self, programs: Programs, live: int, workers: int, clock: int) -> int:
-        """The steps in the next round, after which the live runs are packed into new tiles."""
+    def round_steps(self, programs: Programs, live: int, workers: int, clock: int, share: float = 1) -> int:
+        """The steps in the next round, which may take this `share` of the usual time. Runs are then packed anew."""
         if programs.on_demand:
             return max(1, int(LONG_ROUND / (_tile_step_seconds(programs) * -(-live // programs.plan.width))))
         if clock < 0 and live > 1 and (programs.kept.tile_step_seconds is None or programs.signature.irregular):
@@ -102,7 +102,7 @@ class Pace:
         tiles = -(-live // width)
         step = _tile_step_seconds(programs) * -(-tiles // workers)
         parking = _parking_seconds(programs, live)
-        steps = (max(ROUND, 30 * parking) if live > 1 else CALL) / step
+        steps = (max(share * ROUND, 30 * parking) if live > 1 else share * CALL) / step
         if signature.problem.stop and width > 1 and tiles > workers:
             # Frequent repacking wastes time on the host, and rare repacking wastes it on runs that have ended.
             cost = parking / step

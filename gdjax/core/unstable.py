@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 from jax.experimental.multihost_utils import live_devices, process_allgather
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, find_top_trace, jaxprs_in_params
@@ -31,6 +32,11 @@ def bound(eqn: Any, *arrays: Any, **changes: Any) -> list[Any]:
     """The equation's own operation on these arrays, with some of its parameters changed."""
     outputs = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params | changes))
     return outputs if eqn.primitive.multiple_results else [outputs]
+
+
+def reopen_compilation_cache() -> None:
+    """JAX reads the settings of its persistent cache once, when it first compiles. This has it read them again."""
+    compilation_cache.reset_cache()
 
 
 def as_one_kernel(output: Any) -> Any:

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from gdjax.data.chunks import batch_at, rows_of
 from gdjax.data.sampling import gathered
-from gdjax.pytree import PyTree, tree_where
+from gdjax.pytree import PyTree
 from gdjax.run.history import blank_record, is_costly, record, restart_loss_sum
 from gdjax.run.optimality.verification import verified
 from gdjax.run.problem import Problem, RngStreams
@@ -137,10 +137,11 @@ class Loop:
             return self._step(carry[0], step, batches, step - first), step
 
         def burst(carry: Carry) -> Carry:
-            return lax.fori_loop(0, self.burst, lambda _, c: tree_where(c[1] < end, one(c), c), carry)
+            return lax.fori_loop(0, self.burst, lambda _, carry: one(carry), carry)
 
-        body = one if self.burst == 1 else burst
-        return self.fuse(lambda carry: lax.while_loop(lambda carry: _goes_on(carry, end), body, carry))(carry)
+        if self.burst > 1:  # whole bursts first, so that no step is computed and thrown away
+            carry = lax.while_loop(lambda carry: _goes_on(carry, end - self.burst + 1), burst, carry)
+        return self.fuse(lambda carry: lax.while_loop(lambda carry: _goes_on(carry, end), one, carry))(carry)
 
     def _step(self, run: RunState, step: Array, batches: PyTree, index: Any) -> RunState:
         problem, sampler = self.problem, self.problem.config.sampler

@@ -7,10 +7,10 @@ import numpy as np
 import optax
 import pytest
 from flax import linen
+from gdjax.analysis.surface import Surface
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from gdjax.analysis.surface import Surface
 from tests.common import key
 
 pytestmark = pytest.mark.usefixtures("lenient")

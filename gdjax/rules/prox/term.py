@@ -42,10 +42,6 @@ class Term(Record):
     def properties(self) -> ProxProperties:
         return ProxProperties()
 
-    @property
-    def form(self) -> ProxProperties:
-        return self.properties
-
     def value(self, x: PyTree) -> Array:
         """The penalty at `x`; 0 for a constraint."""
         raise NotImplementedError

@@ -7,6 +7,7 @@ from gdjax.rules.base import Evaluation, Objective, PlainRule, Rule, State, Tick
 from gdjax.rules.classic import GradientDescent, Momentum, Nesterov
 from gdjax.rules.elementwise import ElementwiseRule
 from gdjax.rules.grouping import Frozen, Grouped
+from gdjax.rules.lagrangian.conditions import AtLeast, AtMost, Equal
 from gdjax.rules.line_search import *  # noqa: F403
 from gdjax.rules.muon import Muon
 from gdjax.rules.optax_bridge import from_optax, to_optax
@@ -27,6 +28,8 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "AtLeast",
+    "AtMost",
     "Averaged",
     "Ball",
     "Box",
@@ -36,6 +39,7 @@ __all__ = [
     "ElasticNet",
     "ElementwiseRule",
     "Evaluation",
+    "Equal",
     "ExponentialDecay",
     "FastGradient",
     "Frozen",

@@ -20,6 +20,7 @@ from gdjax.pytree import (
     Scalar,
     as_number,
     field,
+    flatten,
     number,
     one_run,
     ratio,
@@ -118,6 +119,16 @@ class _Blockwise(Constraint):
         """`g`, less the part that the set holds back at `x`."""
         raise NotImplementedError
 
+    def measure(self, x: Array) -> tuple[Array, Scalar]:
+        """The `sides` of each block."""
+        raise NotImplementedError
+
+    def sides(self, x: PyTree) -> tuple[Array, Array]:
+        axis = self._axis
+        blocks = [flatten(x)] if axis is None else [jnp.moveaxis(leaf, axis, -1) for leaf in jax.tree.leaves(x)]
+        values, limits = zip(*map(self.measure, blocks))
+        return flatten(values), jnp.full_like(flatten(values), limits[0])
+
     def prox(self, x: PyTree, step: PyTree) -> PyTree:
         def weighted(x: Array, step: Array) -> Array:
             # Only the ratios of the steps matter, and they are all 0 when the learning rate is.
@@ -139,11 +150,18 @@ class _Blockwise(Constraint):
         return blockwise(self.name, hook, self._axis, x, *others)
 
 
-class Ball(_Blockwise):
-    """|x| <= radius in the Euclidean norm: of all the parameters together, or of each line along `axis`."""
-
+class _Round(_Blockwise):
     radius: Scalar = _size(1.0)
     axis: int | None = axis_field()
+
+    def measure(self, x: Array) -> tuple[Array, Scalar]:
+        return row_total((x * x.conj()).real), self.radius**2
+
+
+class Ball(_Round):
+    """|x| <= radius in the Euclidean norm: of all the parameters together, or of each line along `axis`."""
+
+    equality = False
 
     @property
     def properties(self) -> ProxProperties:
@@ -164,14 +182,13 @@ class Ball(_Blockwise):
         return g - times(jnp.where(touches, jnp.minimum(row_total((normal.conj() * g).real), 0), 0), normal)
 
 
-class Sphere(_Blockwise):
+class Sphere(_Round):
     """|x| = radius in the Euclidean norm: of all the parameters together, or of each line along `axis`.
 
     It is not convex, so a run finds a local minimum.
     """
 
-    radius: Scalar = _size(1.0)
-    axis: int | None = axis_field()
+    equality = True
 
     @property
     def properties(self) -> ProxProperties:
@@ -195,6 +212,14 @@ class Simplex(_Blockwise):
     total: Scalar = _size(1.0)
     axis: int | None = axis_field()
     cap: Scalar | None = field(None, convert=_as_cap)
+    equality = True
+
+    @property
+    def enclosure(self) -> Box:
+        return Box(0).replace(hi=self.cap)
+
+    def measure(self, x: Array) -> tuple[Array, Scalar]:
+        return row_total(x), self.total
 
     def nearest(self, x: Array) -> Array:
         return self._nearest(x, jnp.ones_like(x), centred=True)
@@ -281,17 +306,21 @@ class Orthogonal(Constraint):
     It is not convex, so a run finds a local minimum.
     """
 
+    equality = True
+
     @property
     def properties(self) -> ProxProperties:
         return ProxProperties(leafwise=True)
+
+    def sides(self, x: PyTree) -> tuple[Array, Array]:
+        return flatten(self._apply(_gram, x)), flatten(self._apply(_identity, x))
 
     def prox(self, x: PyTree, step: PyTree) -> PyTree:
         return self._apply(_polar, x)
 
     def project(self, x: PyTree) -> PyTree:
         def project(x: Array) -> Array:
-            gram = _product(x.mT, x)
-            error = abs(gram - jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), gram.shape))
+            error = abs(_gram(x) - _identity(x))
             return _unless(error.max((-2, -1), keepdims=True) <= x.shape[-2] * _rounding(x), x, _polar(x))
 
         return self._apply(project, x)
@@ -312,6 +341,14 @@ class Orthogonal(Constraint):
 
 
 _product = functools.partial(jnp.matmul, precision="highest")
+
+
+def _gram(x: Array) -> Array:
+    return _product(x.mT, x)
+
+
+def _identity(x: Array) -> Array:
+    return jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), (*x.shape[:-2], x.shape[-1], x.shape[-1]))
 
 
 @jax.custom_jvp

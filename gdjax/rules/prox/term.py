@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -119,7 +119,19 @@ class Term(Record):
 
 
 class Constraint(Term):
-    """A set that the parameters must stay in."""
+    """A set that the parameters must stay in.
+
+    A search that cannot project onto it can still be held to its `sides` by multipliers, inside its `enclosure`.
+    """
+
+    equality: ClassVar[bool | None] = None  # whether its sides are equal, or the first is at most the second
+
+    @property
+    def enclosure(self) -> Constraint | None:
+        return None
+
+    def sides(self, x: PyTree) -> tuple[Array, Array]:
+        raise NotImplementedError
 
     def value(self, x: PyTree) -> Array:
         return jnp.zeros((), real_dtype(x))

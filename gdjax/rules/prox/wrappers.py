@@ -91,7 +91,7 @@ def _as_constraint(name: str, term: Any) -> Term:
     if not isinstance(term, Constraint):
         raise TypeError(
             f"{name} must be a Box(...), Ball(...), Simplex(...) or a function that projects, but is {term!r:.80}. "
-            "For a penalty, use Penalized."
+            "For a penalty use Penalized, and for Equal, AtMost or AtLeast pass constraints= to minimize or sweep."
         )
     return term
 

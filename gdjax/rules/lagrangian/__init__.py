@@ -1,0 +1,1 @@
+"""Equalities and inequalities on functions of the parameters, by an augmented Lagrangian."""

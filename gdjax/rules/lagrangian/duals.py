@@ -1,0 +1,206 @@
+"""The outer iteration of the method of multipliers, on flat vectors (Hestenes 1969, Powell 1969, Rockafellar 1973).
+
+Each condition is divided by its size at the start, so its multiplier and its weight have the units of the loss. Every
+test compares like with like, and so none depends on units.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gdjax.pytree import dot, peak, ratio, tree_where
+from gdjax.rules.lagrangian.conditions import Reading
+
+# On Hock and Schittkowski's problems, a tenfold change of either of the first two matters little.
+STIFFNESS = 30  # a first weight, over the loss's own change. Each update divides the violation by about this
+INEXACT = 1e-3  # a subproblem is solved when a step gains this share of what the update of the multipliers will
+TOO_STIFF = 1e3  # times a fresh estimate, above which a weight from a far start only slows the search
+QUIET_STEPS = 2  # in a row, since one short step may only be a poor one
+SLOW, STALLED = 0.25, 0.9  # shares of the violation left after an update. The first is Powell's
+STALLS = 3  # in a row, each with ten times the weight, after which the violation is minimized by itself
+RUNAWAY = 10  # times a condition's size at the start: the weight is too low to bound the subproblem
+ROUNDING = 16  # machine epsilons of a condition's size, within which it holds
+DIGITS = 0.6  # the share of them that will do when no update gains more
+
+
+class Site(NamedTuple):
+    """What the outer iteration needs of a point."""
+
+    reading: Reading
+    loss: Array
+    loss_change: Array  # if each parameter changed by its own size
+
+
+class Duals(NamedTuple):
+    """The subproblem is to minimize loss + sum(multipliers * v + weights * v^2 / 2), where v is the `shifted` excess."""
+
+    unit: Array
+    multipliers: Array
+    weights: Array  # 0 before the first step
+    raised: Array  # which weights have proved too low, and so are never lowered
+    last: Array  # |v| at the last update
+    recent: Array  # |v| at the updates before, halved for each. It stands for the size of a condition that vanishes
+    slack: Array  # a violation that no update could reduce, and that is within rounding
+    least: Array  # the least sum of squared violations so far
+    quiet: Array
+    stalls: Array
+    restoring: Array  # the subproblem is to minimize the violation alone
+
+    @classmethod
+    def empty(cls, size: int, dtype: np.dtype) -> Duals:
+        return cls(
+            unit=jnp.ones(size, dtype),
+            multipliers=jnp.zeros(size, dtype),
+            weights=jnp.zeros(size, dtype),
+            raised=jnp.zeros(size, bool),
+            last=jnp.full(size, np.inf, dtype),
+            recent=jnp.zeros(size, dtype),
+            slack=jnp.zeros(size, dtype),
+            least=jnp.full((), np.inf, dtype),
+            quiet=jnp.zeros((), dtype),
+            stalls=jnp.zeros((), dtype),
+            restoring=jnp.asarray(False),
+        )
+
+    @property
+    def unset(self) -> Array:
+        return self.weights[0] == 0
+
+    @property
+    def largest(self) -> float:
+        """A weight beside which any loss is lost in rounding, and whose products do not overflow."""
+        return float(jnp.finfo(self.weights.dtype).max) ** 0.5
+
+    @property
+    def acting(self) -> Array:
+        """The subproblem's weights."""
+        return jnp.where(self.restoring, self.largest, self.weights)
+
+
+class Outer(NamedTuple):
+    """The outer iteration's state, with what it must know of the problem."""
+
+    duals: Duals
+    equality: np.ndarray
+    eps: float
+
+    def shifted(self, excess: Array) -> Array:
+        """0 if a condition holds, and has no multiplier unless it is active."""
+        duals, scaled = self.duals, excess / self.duals.unit
+        return jnp.where(self.equality, scaled, jnp.maximum(scaled, -ratio(duals.multipliers, duals.acting)))
+
+    def penalty(self, excess: Array) -> Array:
+        shifted = self.shifted(excess)
+        return dot(self.duals.multipliers + self.duals.acting * shifted / 2, shifted)
+
+    def multipliers(self, excess: Array) -> Array:
+        """The penalty's derivatives, which estimate the true multipliers, in the conditions' own units."""
+        duals = self.duals
+        moved = duals.multipliers + duals.acting * (excess / duals.unit)
+        return jnp.where(self.equality | (moved > 0), moved, 0) / duals.unit
+
+    def violation(self, excess: Array) -> Array:
+        return jnp.where(self.equality, abs(excess), jnp.maximum(excess, 0))
+
+    def holds(self, reading: Reading) -> Array:
+        """Whether a minimum of the subproblem here is one of the problem."""
+        return ~self.duals.restoring & jnp.all(abs(self.shifted(reading.excess)) <= self._tolerance(reading))
+
+    def is_infeasible(self, reading: Reading) -> Array:
+        """Whether a minimum of the subproblem here is one of the violation, and clearly above 0."""
+        violation = self._scaled_violation(reading)
+        fell = dot(violation, violation) <= self.duals.least / 100
+        return self.duals.restoring & ~fell & jnp.any(violation > self._loose_tolerance(reading))
+
+    def advanced(self, site: Site, gain: Array, exhausted: Array) -> tuple[Duals, Array, Array]:
+        """After an accepted step: the new state, whether the subproblem has changed, and whether it is a new one.
+
+        `gain` is what the next step predicts. A new subproblem begins at the least violated point so far.
+        """
+        duals, reading = self.duals, site.reading
+        shifted, violation = self.shifted(reading.excess), self._scaled_violation(reading)
+        quiet = jnp.where(gain <= INEXACT * dot(duals.weights * shifted, shifted), duals.quiet + 1, 0)
+        estimate, broken = self._estimate(site), ~self.holds(reading)
+        stiff = ~duals.raised & (self.multipliers(reading.excess) != 0) & (duals.weights > TOO_STIFF * estimate)
+        stiff &= estimate > 0
+        ran_away = jnp.any(violation > RUNAWAY + self._size(reading) / 100)
+        least = jnp.minimum(duals.least, dot(violation, violation))
+        # By falling priority: when each case holds, the state that follows, and whether the subproblem is a new one.
+        cases = [
+            (duals.unset, self._first(site), True),
+            (duals.restoring & ~self.is_infeasible(reading), self._restored(estimate)._replace(least=least), True),
+            (duals.restoring, None, False),
+            (broken & (ran_away | (duals.stalls >= STALLS)), self._retreated(restoring=~ran_away), True),
+            (stiff.any(), duals._replace(weights=duals.weights / jnp.where(stiff, 100, 1)), False),
+            (broken & ((quiet >= QUIET_STEPS) | exhausted), self._updated(reading)._replace(least=least), False),
+        ]
+        unchanged = following = duals._replace(quiet=quiet), jnp.asarray(False), jnp.asarray(False)
+        for holds, state, is_new in reversed(cases):
+            outcome = state and (state._replace(quiet=jnp.zeros_like(quiet)), jnp.asarray(True), jnp.asarray(is_new))
+            following = tree_where(holds, outcome or unchanged, following)
+        return following
+
+    def _first(self, site: Site) -> Duals:
+        """Where the loss is level its scale is unknown, so the violation is first reduced by itself."""
+        size = site.reading.change + abs(site.reading.excess)
+        duals = self.duals._replace(unit=jnp.where(size > 0, size, 1))
+        violation, level = self.violation(site.reading.excess) / duals.unit, site.loss_change == 0
+        scale = jnp.where(level, jnp.where(site.loss == 0, 1, abs(site.loss)), site.loss_change)
+        weight = jnp.clip(STIFFNESS * scale, float(jnp.finfo(scale.dtype).tiny), duals.largest)
+        return duals._replace(
+            weights=jnp.full_like(size, weight), least=dot(violation, violation), restoring=level & violation.any()
+        )
+
+    def _updated(self, reading: Reading) -> Duals:
+        """New multipliers, and higher weights for the conditions whose violation has hardly fallen."""
+        duals, now = self.duals, abs(self.shifted(reading.excess))
+        tolerance, loose = self._tolerance(reading), self._loose_tolerance(reading)
+        remaining = now * jnp.sqrt(duals.weights) / peak(duals.last * jnp.sqrt(duals.weights))
+        rounded = (peak(remaining) > 0.5) & jnp.all(now <= jnp.maximum(loose, tolerance))
+        slow = (remaining > SLOW) & (now > tolerance) & ~rounded
+        return duals._replace(
+            multipliers=self.multipliers(reading.excess) * duals.unit,
+            weights=jnp.minimum(duals.weights * jnp.where(slow, 10, 1), duals.largest),
+            raised=duals.raised | slow,
+            last=now,
+            recent=jnp.maximum(duals.recent / 2, now),
+            slack=jnp.where(rounded, jnp.minimum(loose, 4 * peak(now)), duals.slack),
+            stalls=jnp.where((peak(remaining) > STALLED) & ~rounded, duals.stalls + 1, 0),
+        )
+
+    def _retreated(self, restoring: Array) -> Duals:
+        duals = self.duals
+        return duals._replace(
+            multipliers=jnp.zeros_like(duals.multipliers),
+            weights=jnp.minimum(10 * duals.weights, duals.largest),
+            raised=jnp.ones_like(duals.raised),
+            last=jnp.full_like(duals.last, np.inf),
+            stalls=jnp.zeros_like(duals.stalls),
+            restoring=restoring,
+        )
+
+    def _restored(self, estimate: Array) -> Duals:
+        duals = self.duals
+        weights = jnp.where(duals.raised | (estimate == 0), jnp.maximum(duals.weights, estimate), estimate)
+        return duals._replace(weights=weights, restoring=jnp.asarray(False))
+
+    def _estimate(self, site: Site) -> Array:
+        """The weights that a start at this point would get, or 0."""
+        shrinkage = ratio(self.duals.unit, site.reading.change + abs(site.reading.excess))
+        return jnp.minimum(STIFFNESS * site.loss_change * shrinkage * shrinkage, self.duals.largest)
+
+    def _scaled_violation(self, reading: Reading) -> Array:
+        return self.violation(reading.excess) / self.duals.unit
+
+    def _size(self, reading: Reading) -> Array:
+        return (reading.change + reading.limit) / self.duals.unit
+
+    def _tolerance(self, reading: Reading) -> Array:
+        return jnp.maximum(ROUNDING * self.eps * self._size(reading), self.duals.slack)
+
+    def _loose_tolerance(self, reading: Reading) -> Array:
+        return self.eps**DIGITS * (self._size(reading) + self.duals.recent)

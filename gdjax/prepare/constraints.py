@@ -47,8 +47,8 @@ def with_sets(rule: Rule, given: Any, keep: Any) -> tuple[Rule, tuple[Listed, ..
     if left and not rule.traits.searches:
         raise ValueError(
             f"{innermost_name(rule)} cannot be combined with {type(left[0].constraint).__name__}: the weights of the "
-            "constraints change during the run, so no one rate suits it. Use LBFGS, Newton or LevenbergMarquardt on the "
-            "full batch, or a set such as Box, Ball or Simplex."
+            "constraints change during the run, so no one rate suits it. Use LBFGS, Newton or LevenbergMarquardt on "
+            "the full batch, or a set such as Box, Ball or Simplex."
         )
     if left and keep != "last":
         raise ValueError(f"keep={keep!r} would choose among points that break the constraints. Leave it out.")

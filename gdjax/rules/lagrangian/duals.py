@@ -36,7 +36,7 @@ class Site(NamedTuple):
 
 
 class Duals(NamedTuple):
-    """The subproblem is to minimize loss + sum(multipliers * v + weights * v^2 / 2), where v is the `shifted` excess."""
+    """The subproblem minimizes loss + sum(multipliers * v + weights * v^2 / 2), where v is the `shifted` excess."""
 
     unit: Array
     multipliers: Array
@@ -101,7 +101,7 @@ class Outer(NamedTuple):
         """The penalty's derivatives, which estimate the true multipliers, in the conditions' own units."""
         duals = self.duals
         moved = duals.multipliers + duals.acting * (excess / duals.unit)
-        return jnp.where(self.equality | (moved > 0), moved, 0) / duals.unit
+        return jnp.where(~self.equality & (moved <= 0), 0, moved) / duals.unit
 
     def violation(self, excess: Array) -> Array:
         return jnp.where(self.equality, abs(excess), jnp.maximum(excess, 0))

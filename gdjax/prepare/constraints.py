@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,10 +27,23 @@ class Listed(NamedTuple):
     constraint: Condition | Constraint
 
 
-def with_sets(rule: Rule, given: Any, keep: Any) -> tuple[Rule, tuple[Listed, ...]]:
+class Constraints(NamedTuple):
+    """The constraints that the rule cannot keep by projection."""
+
+    left: list[Listed]
+    listed: int  # the length of the user's list
+
+    def around(self, rule: Rule, partition: Partition, x: PyTree, buffers: list[Any]) -> Rule:
+        """`rule` under them. `x` and `buffers` are the shapes of the parameters."""
+        jax.eval_shape(one_run(rule).start, x)  # a set can tell that it is empty only while its numbers are known
+        each = tuple(_traced(entry, partition, x, buffers) for entry in self.left)
+        return AugmentedLagrangian(rule, Conditions(each, self.listed), partition.eps) if each else rule
+
+
+def with_sets(rule: Rule, given: Any, keep: Any) -> tuple[Rule, Constraints]:
     """`rule` within each set that it can project onto, and the constraints that are left."""
-    left = []
-    for place, constraint in enumerate(as_list(given)):
+    given, left = given if isinstance(given, list | tuple) else [given], []
+    for place, constraint in enumerate(given):
         if isinstance(constraint, Condition):
             left.append(Listed(place, constraint))
         elif not isinstance(constraint, Constraint):
@@ -52,19 +64,7 @@ def with_sets(rule: Rule, given: Any, keep: Any) -> tuple[Rule, tuple[Listed, ..
         )
     if left and keep != "last":
         raise ValueError(f"keep={keep!r} would choose among points that break the constraints. Leave it out.")
-    return rule, tuple(left)
-
-
-def as_list(given: Any) -> Sequence[Any]:
-    return () if given is None else given if isinstance(given, list | tuple) else (given,)
-
-
-def with_conditions(
-    rule: Rule, left: Sequence[Listed], listed: int, partition: Partition, x: PyTree, buffers: list[Any]
-) -> Rule:
-    """`rule` under an augmented Lagrangian. `x` and `buffers` are the shapes of the parameters."""
-    each = tuple(_traced(entry, partition, x, buffers) for entry in left)
-    return AugmentedLagrangian(rule, Conditions(each, listed), partition.eps)
+    return rule, Constraints(left, len(given))
 
 
 def _traced(entry: Listed, partition: Partition, x: PyTree, buffers: list[Any]) -> TracedCondition:

@@ -26,5 +26,5 @@ def concluded(rule: AugmentedLagrangian, x: PyTree, memory: Augmented, status: A
     holds, infeasible = rule.verdict(memory, rule.conditions.read(x, flatten(x)))
     ended = (status == Status.CONVERGED) | (status == Status.STALLED)
     status = jnp.where(ended & infeasible, Status.INFEASIBLE, jnp.where(ended & ~holds, Status.STALLED, status))
-    multipliers = rule.conditions.as_listed(rule.multipliers(x, memory))
-    return status.astype(jnp.int32), {"multipliers": multipliers, "violation": rule.violation(x, memory)}
+    values = {"multipliers": rule.multipliers(x, memory), "violation": rule.violation(x, memory)}
+    return status.astype(jnp.int32), values

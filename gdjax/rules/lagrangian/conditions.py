@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -125,10 +127,17 @@ class Conditions(Record):
             total += jnp.where(acts, flatten(uphill(*backward(own))), 0)
         return unflatten(total, g)
 
-    def as_listed(self, multipliers: Array) -> list[Array | None]:
-        """An array for each condition in the user's list, and None for each set."""
-        arrays = {part.place: own.reshape(part.shape) for part, own in zip(self.each, self._split(multipliers))}
+    def optimality(self, x: PyTree, g: PyTree, multipliers: Array) -> tuple[PyTree, Array]:
+        """The Lagrangian's gradient, and what else is 0 at a solution: an active excess, or an inactive multiplier."""
+        active = self.equality | (multipliers > 0)
+        return self.plus_gradient(x, g, multipliers), jnp.where(active, self.excess(x), multipliers)
+
+    def as_listed(self, multipliers: Any) -> list[Any]:
+        """An array for each condition in the user's list, and None for each set. Axes before the last are runs."""
+        pairs = zip(self.each, self._split(multipliers))
+        arrays = {part.place: own.reshape(own.shape[:-1] + part.shape) for part, own in pairs}
         return [arrays.get(place) for place in range(self.listed)]
 
     def _split(self, vector: Array) -> list[Array]:
-        return jnp.split(vector, np.cumsum([np.prod(part.shape, dtype=int) for part in self.each])[:-1])
+        ends = itertools.accumulate((math.prod(part.shape) for part in self.each), initial=0)
+        return [vector[..., first:end] for first, end in itertools.pairwise(ends)]

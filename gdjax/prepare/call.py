@@ -19,6 +19,7 @@ from gdjax.data.chunks import rows_of
 from gdjax.data.sampling import SAMPLINGS, Sampler
 from gdjax.data.source import Source
 from gdjax.engine.observers import Observer, observers_of
+from gdjax.prepare.constraints import Constraints
 from gdjax.pytree import Column, PyTree, as_count, as_number, is_key, one_run
 from gdjax.rules import LBFGS, LevenbergMarquardt
 from gdjax.rules.base import Rule, State
@@ -266,6 +267,7 @@ class Call(NamedTuple):
     rows: DataOptions
     stopping: Stopping
     reporting: Reporting
+    constraints: Constraints | None = None
 
     @classmethod
     def of(cls, given: Keywords) -> Call:

@@ -21,10 +21,9 @@ def permitted(rule: AugmentedLagrangian, run: Any, status: Array, stuck: Array) 
     return jnp.where(allowed, status, run.status)
 
 
-def concluded(rule: AugmentedLagrangian, x: PyTree, memory: Augmented, status: Array) -> tuple[Array, dict[str, Any]]:
-    """The status to report at `x`, and the values that go with it."""
+def concluded(rule: AugmentedLagrangian, x: PyTree, memory: Augmented, status: Array) -> tuple[Array, Array, Array]:
+    """The status to report at `x`, the multipliers, and the violation."""
     holds, infeasible = rule.verdict(memory, rule.conditions.read(x, flatten(x)))
     ended = (status == Status.CONVERGED) | (status == Status.STALLED)
     status = jnp.where(ended & infeasible, Status.INFEASIBLE, jnp.where(ended & ~holds, Status.STALLED, status))
-    values = {"multipliers": rule.multipliers(x, memory), "violation": rule.violation(x, memory)}
-    return status.astype(jnp.int32), values
+    return status.astype(jnp.int32), rule.multipliers(x, memory), rule.violation(x, memory)

@@ -38,7 +38,8 @@ def plan_for(
     pass_cost = signature.pass_cost if solo and not sharded and can_share_passes(job.problem) else None
     work = Work(job.runs, job.cohort, *signature.costs, *sizes, signature.flips, pass_cost)
     live = work._replace(runs=math.ceil(together * job.runs), cohort=math.ceil(together * job.cohort))
-    plan = make_plan(live, hardware, 1 if solo else width)
+    prints = any(name.startswith("debug_") for name in signature.user_primitives)  # padding would print too
+    plan = make_plan(live, hardware, 1 if solo or (prints and not width) else width)
     if together < 1:  # every run starts, and most take only a few steps
         plan = dataclasses.replace(plan, tiles=make_plan(work._replace(brief=True), hardware, plan.width).tiles)
     if signature.calls_back:  # a callback may be slow, and a call takes every tile through at least one step

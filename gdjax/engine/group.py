@@ -46,6 +46,7 @@ class RunGroup:
         self._resident: dict[Any, list[Any]] = {}
         self._programs: Programs | None = None
         self.compiling: list[Future[Any]] = []  # the programs that the first round needs, until they are ready
+        self._verifiers: list[Future[Any]] = []
         self.pace = Pace()
 
     @functools.cached_property
@@ -113,9 +114,13 @@ class RunGroup:
         return not self.compiling
 
     def compile_verification(self) -> None:
-        for stage in self.stages.all:
-            for device in self._resident if stage.verifies else ():
-                self.programs.compile(stage, device)
+        stages = [stage for stage in self.stages.all if stage.verifies]
+        self._verifiers = [self.programs.compile(stage, device) for stage in stages for device in self._resident]
+
+    @property
+    def can_verify(self) -> bool:
+        """Whether the second-order test is compiled, so that a worker can make it."""
+        return bool(self._verifiers) and all(future.done() for future in self._verifiers)
 
     def behind(self, limit: int) -> np.ndarray:
         """A mask of the runs that must go on to reach step `limit`."""

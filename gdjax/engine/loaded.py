@@ -58,6 +58,11 @@ class LoadedTiles:
     def status(self) -> np.ndarray:
         return self.tile_set.unpack(self.run.status)
 
+    @property
+    def was_tested(self) -> bool:
+        """Whether `verify` was called. The runs that go on are then each at the step where they paused."""
+        return self._verification is not None
+
     def call(self, stage: Stage, *controls: Any, block: PyTree = None, totals: PyTree = None) -> PyTree:
         packed = self.programs.packed(Controls(len(self.tile_set.tiles), *controls))
         verification = self._verification if stage.verifies else None
@@ -107,7 +112,7 @@ class LoadedTiles:
         group.clock[rows], group.status[rows], group.finalized[rows] = self.clock, status, False
         if group.stages.verify:  # a run goes on from the step at which it paused, and is behind until it is tested
             steps, paused = self.tile_set.unpack(self.run.steps), status < RUNNING
-            own = paused | (self._verification is not None)
+            own = paused | self.was_tested
             group.clock[rows[own]] = np.maximum(steps - paused, 0)[own]
 
     def measure(self) -> Fed[None]:

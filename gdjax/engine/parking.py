@@ -17,18 +17,19 @@ class TileSet:
 
     def __init__(self, tiles: np.ndarray, plan: Plan) -> None:
         self.tiles, self.rows, self.plan = tiles, tiles.ravel(), plan
+        self._leading = plan.leading()
 
     def pack(self, values: np.ndarray, index: np.ndarray, by_tile: bool = False) -> np.ndarray:
         """`values[index]` in the shape that programs take. They never read the tiles beyond those in use."""
-        leading = self.plan.leading(by_tile)
+        leading = self.plan.leading(by_tile) if by_tile else self._leading
         packed = np.empty((math.prod(leading), *values.shape[1:]), values.dtype)
-        np.take(values, index, axis=0, out=packed[: len(index)], mode="clip")
+        values.take(index, axis=0, out=packed[: len(index)], mode="clip")
         return packed.reshape((*leading, *values.shape[1:]))
 
     def unpack(self, array: Any) -> np.ndarray:
         """A program's output on the host, with one entry for each of `rows`."""
-        leading = self.plan.leading()
-        return np.asarray(array).reshape(math.prod(leading), *array.shape[len(leading) :])[: len(self.rows)]
+        array = np.asarray(array)
+        return array.reshape(math.prod(self._leading), *array.shape[len(self._leading) :])[: len(self.rows)]
 
 
 def tile_sets_of(rows: np.ndarray, cohort: int, plan: Plan, workers: int) -> list[TileSet]:

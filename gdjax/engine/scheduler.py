@@ -124,10 +124,13 @@ class Scheduler:
                 return None
             loaded = LoadedTiles(group, tile_set, clock, device)
             yield from loaded.advance(min(until, clock + turn), self._halted)
+            resident = group.job.source is None  # streamed runs wait for the others, to share their passes
+            if resident and group.can_verify and 2 * np.sum(loaded.status < RUNNING) > len(tile_set.rows):
+                yield from loaded.verify(self._halted)  # packing these runs anew would cost more than it saves
             loaded.park()
-            if loaded.clock == limit and group.outcomes is not None and group.job.source is None:
-                yield from loaded.measure()  # which saves loading them again; streamed runs wait to share a pass
-            goes_on = loaded.clock == clock + turn < until and not loaded.status.all()
+            if resident and loaded.clock == limit and group.outcomes is not None:
+                yield from loaded.measure()  # which saves loading them again
+            goes_on = loaded.clock == clock + turn < until and not loaded.status.all() and not loaded.was_tested
             return self._turns(group, tile_set, loaded.clock, until, turn, limit) if goes_on else None
 
         return Work(group.job, start, steps=True)

@@ -23,6 +23,7 @@ from gdjax.engine.workers import undebugged
 from gdjax.prepare.call import Execution, Keywords
 from gdjax.prepare.coordinates import Coordinates
 from gdjax.pytree import is_key
+from gdjax.results.failure import explained
 from gdjax.results.replay import Part, Recipe
 from gdjax.results.runs import Runs
 from gdjax.results.saving import encoded
@@ -104,6 +105,7 @@ def execute(
             error = _advance_to_the_end(scheduler, search)
             results = [group.result(scheduler.halt) for group in groups]
             results = [result.replace(remarks=_remarks(job, result)) for job, result in zip(jobs, results)]
+            results = [explained(group.job, group.state.tree, result) for group, result in zip(groups, results)]
         except KeyboardInterrupt as interrupt:  # while compiling, or for the second time
             interrupt.partial = None  # type: ignore[attr-defined]
             raise

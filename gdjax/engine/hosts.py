@@ -32,7 +32,8 @@ class Hosts:
         if self.size == 1:
             return workers
         self.require_same(identity(self._jobs) | {"budget": [job.budget for job in self._jobs]})
-        return workers._replace(agreed=Hardware(*json.loads(self.gathered(json.dumps(workers.hardware).encode())[0])))
+        first = Hardware(*json.loads(self.gathered(json.dumps(workers.hardware).encode())[0]))
+        return workers._replace(agreed=first._replace(processes=self.size))
 
     def require_same(self, parts: dict[str, Any]) -> None:
         if self.size == 1:

@@ -30,6 +30,7 @@ class Scheduler:
 
     Attributes:
         between_rounds: Called whenever every run is parked, and all processes hold the same runs.
+        watched: Whether anything waits for that. The groups then share a round's usual length between them.
         interrupting: Set it, at any time, to stop the runs as INTERRUPTED.
         pausing: Set it, at any time, to end each round at once.
         halt: The status of the runs that were stopped from outside, or 0. All processes agree on it.
@@ -39,7 +40,7 @@ class Scheduler:
     def __init__(self, groups: Sequence[RunGroup], hosts: Hosts | None = None, started: float | None = None) -> None:
         self.groups, self.hosts, self.workers = groups, hosts or Hosts([]), groups[0].workers
         self.between_rounds: Callable[[], None] = lambda: None
-        self.interrupting = self.pausing = self.paused = False
+        self.watched = self.interrupting = self.pausing = self.paused = False
         self.halt = 0
         self.exchange_seconds = EXCHANGE_SECONDS
         self._deadline = (time.monotonic() if started is None else started) + groups[0].job.seconds
@@ -95,7 +96,8 @@ class Scheduler:
             return False
         compiled = _ready([group for group, _, _ in active])
         ready = [share for share in active if share[0] in compiled]
-        feed(self._advancing(ready, 1 if len(ready) == len(active) else WHILE_COMPILING), self.workers)
+        length = WHILE_COMPILING if len(ready) < len(active) else 1 / len(ready) if self.watched else 1
+        feed(self._advancing(ready, length), self.workers)
         feed([work for share in ready for work in self._verifying(*share)], self.workers)
         return True
 
@@ -194,8 +196,7 @@ def _segments(group: RunGroup, limit: int, mine: np.ndarray, length: float) -> l
     clocks = group.clock[rows]
     earliest, until = int(clocks.min()), limit
     if group.job.source is None:  # a streamed round ends when its time is up
-        span = group.pace.round_steps(group.programs, len(rows), len(group.workers.lanes), earliest)
-        span = max(1, int(length * span))
+        span = group.pace.round_steps(group.programs, len(rows), len(group.workers.lanes), earliest, length)
         until = limit if limit - earliest < 1.25 * span else earliest + span
     if clocks.max() == earliest:
         return [(rows, earliest, until)]

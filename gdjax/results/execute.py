@@ -91,7 +91,7 @@ def execute(
             hosts.gathered(b"")  # a process that exits ends the others, so all wait for the one that writes
             signals.pass_on_termination()
 
-    scheduler.between_rounds = between_rounds
+    scheduler.between_rounds, scheduler.watched = between_rounds, bool(watching)
     with contextlib.ExitStack() as stack:
         for observer in watching:
             stack.callback(observer.close)

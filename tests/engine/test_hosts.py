@@ -4,12 +4,20 @@ import os
 import shutil
 import signal
 import socket
+import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
+import pytest
 
-from tests.common import assert_same_bits, finished, python
+import gdjax as gd
+from gdjax.compile.hardware import Hardware
+from gdjax.engine import workers
+from gdjax.engine.hosts import Hosts
+from gdjax.engine.scheduler import Scheduler
+from tests.common import assert_same_bits, finished, himmelblau, python
 from tests.engine import long_sweep
 from tests.engine.test_checkpoint import latest
 
@@ -67,3 +75,14 @@ def test_processes_meet_late_fail_together_and_save_at_sigterm(tmp_path):
             process.kill()
     assert -signal.SIGTERM in [process.returncode for process in processes], "\n".join(outputs)
     assert latest(tmp_path / "ended")
+
+
+def test_every_one_of_32_processes_gets_a_share_of_the_restarts(monkeypatch):
+    """This process stands for all 32, and stops once the runs are dealt."""
+    monkeypatch.setattr(jax, "process_count", lambda: 32)
+    monkeypatch.setattr(workers, "hardware_of", lambda devices: Hardware("gpu", 1, 2**36))
+    monkeypatch.setattr(Hosts, "gathered", lambda hosts, message: [message] * 32)
+    monkeypatch.setattr(Scheduler, "_round", lambda scheduler, limits, owners: sys.exit(np.bincount(*owners)))
+    with pytest.raises(SystemExit) as dealt:
+        gd.sweep(himmelblau, gd.Axis("start", np.zeros((65_536, 2))), gd.Adam(0.1), steps=10, stop=())
+    assert dealt.value.code.tolist() == [2048] * 32

@@ -149,3 +149,14 @@ def test_the_best_rate_for_each_objective_and_curves_by_epoch(tmp_path):
     np.testing.assert_allclose(finished.curve("epoch"), [np.arange(7) / 3, [0, 1, 2, *[np.nan] * 4]], rtol=1e-6)
     ax = gd.plot.curves(finished, x="epoch")
     assert ax.get_xlabel() == "epoch" and [line.get_xdata()[-1] for line in ax.lines] == [2, 2]
+
+
+def test_a_metric_that_is_a_tree_is_flattened_for_frames_and_curves():
+    metrics, rule = {"parts": lambda x: {"x": x, "sum": x.sum()}}, gd.GradientDescent(gd.Axis("lr", [0.25, 0.5]))
+    runs = gd.sweep(lambda x: x @ x, np.array([1.0, 2.0]), rule, steps=1, stop=(), metrics=metrics, record_every=1)
+    assert runs.to_pandas()["parts/x/1"].tolist() == [1, 0] and "best loss 0" in str(runs)
+    assert runs.history_to_pandas()["parts/sum"].tolist() == [3, 1.5, 3, 0]
+    assert [line.get_ydata()[-1] for line in gd.plot.curves(runs, "parts/sum").lines] == [1.5, 0]
+    assert [line.get_label() for line in gd.plot.curves(runs[0], "parts/x").lines] == ["parts/x/0", "parts/x/1"]
+    with pytest.raises(ValueError, match="Name one, such as 'parts/sum'"):
+        gd.plot.curves(runs, "parts")

@@ -14,7 +14,7 @@ from gdjax.engine.observers import Observer, Snapshot
 from gdjax.prepare.axis import Axis, derive
 from gdjax.pytree import fraction, nonnegative, number, positive, static
 from gdjax.results.minima.listing import Minima, Minimum
-from gdjax.results.runs import Runs, load
+from gdjax.results.runs import Runs, concat, load
 from gdjax.results.tensorboard import TensorBoard
 from gdjax.rules import *  # noqa: F403
 from gdjax.run.metrics import Maximize, Minimize
@@ -65,6 +65,7 @@ __all__ = [
     "TensorBoard",
     "TimeLimit",
     "Uniform",
+    "concat",
     "derive",
     "fraction",
     "load",

@@ -29,6 +29,7 @@ from gdjax.prepare.functions import most_dynamic
 from gdjax.prepare.sources import with_sources
 from gdjax.pytree import PyTree
 from gdjax.results.execute import execute
+from gdjax.results.runs import Runs
 from gdjax.rules.base import Rule, State
 from gdjax.run.job import Job
 from gdjax.run.result import Result
@@ -139,7 +140,7 @@ def minimize(
             check_traced(execution)
             return solved_whole(job, lambda job: minimize_traced(job, execution, diff))
         group, restore = solo_group(job, execution.devices, mesh)
-        executed = execute([group], execution, call, Coordinates.of([], [job]), restore=restore)
+        executed = execute(Runs, [group], execution, call, Coordinates.of([], [job]), restore=restore)
         if job.problem.stop:
             warn_of_ended_schedules([job], executed.results)
         return executed.deliver()

@@ -111,7 +111,7 @@ def sweep(
         coords = Coordinates.of(cells, jobs)
         search = None if prune is None else Search(prune, cells, jobs, coords)
         groups = [RunGroup(job, workers, execution.width, together=search.together if search else 1) for job in jobs]
-        executed = execute(groups, execution, call, coords, search)
+        executed = execute(Runs, groups, execution, call, coords, search)
         if may_stop:
             warn_of_ended_schedules(jobs, executed.results)
         return executed.deliver()

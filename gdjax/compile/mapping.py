@@ -23,26 +23,31 @@ def at_rows(job: Job, tree: PyTree, rows: Any) -> PyTree:
 
 
 def map_runs(
-    function: Callable[..., PyTree], job: Job, tree: PyTree, rows: np.ndarray, *arrays: PyTree, batch: int | None = None
+    function: Callable[..., PyTree],
+    job: Job | None,
+    tree: PyTree,
+    rows: np.ndarray,
+    *arrays: PyTree,
+    batch: int | None = None,
 ) -> PyTree:
     """`function(tree, *arrays)` for each of these rows of `job`, as NumPy arrays with one entry a row.
 
-    `tree` is a part of the job, such as its problem, and `arrays` have one entry a row. At most `batch` rows are
-    computed at once.
+    `tree` is a part of the job, such as its problem; with no `Column` in it, no job is needed. `arrays` have one entry
+    a row. At most `batch` rows are computed at once.
     """
     leaves, treedef = jax.tree.flatten(tree)
     columns = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Column)}
     shared = jax.device_put({place: leaf for place, leaf in enumerate(leaves) if place not in columns})
 
     def one(shared: dict[int, Any], own: dict[int, Any], arrays: PyTree) -> PyTree:
-        given = shared | own
+        given = shared | (own or {})
         return function(treedef.unflatten(given[place] for place in range(len(leaves))), *arrays)
 
     size = min(batch or len(rows), 1 << (len(rows) - 1).bit_length())  # few sizes, since each one compiles
 
     def from_row(first: int) -> tuple[PyTree, ...]:
         at = np.minimum(np.arange(first, first + size), len(rows) - 1)
-        return shared, at_rows(job, columns, rows[at]), jax.tree.map(lambda a: a[at], arrays)
+        return shared, job and at_rows(job, columns, rows[at]), jax.tree.map(lambda a: a[at], arrays)
 
     mapped = compiled(jax.vmap(one, (None, 0, 0), axis_size=size), *from_row(0))
     batches = [jax.device_get(mapped(*from_row(first))) for first in range(0, len(rows), size)]

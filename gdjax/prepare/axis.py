@@ -116,7 +116,7 @@ class Axis(Swept):
         self.stack: PyTree = None  # or all together, on the first axis of every leaf
         values = with_shape(values)
         if isinstance(values, Mapping):
-            self.entries, self.labels = list(values.values()), _as_labels(list(values))
+            self.entries, self.labels = list(values.values()), as_labels(list(values))
         elif hasattr(values, "shape") and (array := _as_stack(name, values)) is not None:
             self.stack = array = array.copy() if array.ndim == 1 else array  # the labels outlive the user's array
             self.labels = array if array.ndim == 1 and not is_key(array) else np.arange(len(array))
@@ -205,12 +205,12 @@ def _labels_for(entries: list[Any]) -> np.ndarray:
     """The labels: the values themselves if they are plain, else their names if those differ, else their indices."""
     plain = [entry.item() if getattr(entry, "shape", None) == () and not is_key(entry) else entry for entry in entries]
     if all(map(_is_label, plain)):
-        return _as_labels(plain)
+        return as_labels(plain)
     names = [str(e) if _is_label(e) else getattr(e, "__name__", type(e).__name__) for e in plain]
-    return _as_labels(names) if len(set(names)) == len(names) > 1 else np.arange(len(entries))
+    return as_labels(names) if len(set(names)) == len(names) > 1 else np.arange(len(entries))
 
 
-def _as_labels(labels: list[Any]) -> np.ndarray:
+def as_labels(labels: list[Any]) -> np.ndarray:
     if all(isinstance(label, numbers.Real) for label in labels):
         return np.asarray(labels)
     return np.fromiter(labels, object, len(labels))

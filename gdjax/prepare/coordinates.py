@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gdjax.prepare.axis import Axis
+from gdjax.prepare.axis import Axis, as_labels
 from gdjax.prepare.expand import Cell
 from gdjax.prepare.rivals import rival_dims
 from gdjax.run.job import Job, dims_of
@@ -63,6 +63,34 @@ class Coordinates(Mapping[str, np.ndarray]):
         rivals = frozenset(name for name in suspects if dims[name] in differing)
         return cls(labels, codes, dims, objective, sum(job.runs for job in jobs), numbered, restarts, rivals)
 
+    @classmethod
+    def joined(cls, tables: Sequence[Coordinates]) -> Coordinates:
+        """The coordinates of the runs of each in turn. Equal labels on axes of one name become one label."""
+        labels, codes, dims = {}, {}, {}
+        for name in sorted(dict.fromkeys(name for each in tables for name in each), key="seed".__eq__):
+            having = [each for each in tables if name in each]
+            pieces = [each.labels[name] for each in having]
+            if len({piece.dtype for piece in pieces}) > 1:  # 0.1 in 32 bits is the label 0.1
+                pieces = [as_labels(list(map(plain, piece))) for piece in pieces]
+            labels[name], places = _distinct(np.concatenate(pieces))
+            lookups = iter(np.split(places, np.cumsum(list(map(len, pieces)))))
+            codes[name] = np.concatenate(
+                [
+                    np.append(next(lookups), ABSENT)[each.codes[name]] if name in each else np.full(each.runs, ABSENT)
+                    for each in tables
+                ]
+            )
+            dims[name] = having[0].dims[name]
+        kinds = ("objective", "numbered", "restarts", "rivals")
+        sets = {kind: frozenset().union(*(getattr(each, kind) for each in tables)) for kind in kinds}
+        return cls(labels, codes, dims, runs=sum(each.runs for each in tables), **sets)
+
+    def with_axis(self, name: str, labels: np.ndarray, codes: np.ndarray) -> Coordinates:
+        """These coordinates with a new first axis."""
+        return dataclasses.replace(
+            self, labels={name: labels} | self.labels, codes={name: codes} | self.codes, dims={name: name} | self.dims
+        )
+
     def __getitem__(self, name: str) -> np.ndarray:
         self._require(name)
         labels, codes = self.labels[name], self.codes[name]
@@ -95,17 +123,12 @@ class Coordinates(Mapping[str, np.ndarray]):
     def levels(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """The distinct labels that these runs have on an axis, and each run's place among them, or ABSENT.
 
-        Numbers rise, and other labels keep their order. Nested axes of one name may share a label.
+        Nested axes of one name may share a label.
         """
         self._require(name)
         labels, codes = self.labels[name], self.codes[name]
         used = np.flatnonzero(np.bincount(codes + 1)[1:])
-        if labels.dtype == object:
-            seen: dict[Any, int] = {}
-            places = np.array([seen.setdefault(label, len(seen)) for label in labels[used]], int)
-            distinct = np.fromiter(seen, object, len(seen))
-        else:
-            distinct, places = np.unique(labels[used], return_inverse=True)
+        distinct, places = _distinct(labels[used])
         lookup = np.full(len(labels) + 1, ABSENT)
         lookup[used] = places
         return distinct, lookup[codes]
@@ -164,6 +187,15 @@ class Coordinates(Mapping[str, np.ndarray]):
 
 def as_names(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
+
+
+def _distinct(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct labels, and the place of each label among them. Numbers rise, and other labels keep their order."""
+    if labels.dtype != object:
+        return np.unique(labels, return_inverse=True)
+    seen: dict[Any, int] = {}
+    places = np.array([seen.setdefault(label, len(seen)) for label in labels], int)
+    return np.fromiter(seen, object, len(seen)), places
 
 
 def _is_numbered(axis: Axis) -> bool:

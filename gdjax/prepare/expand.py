@@ -54,24 +54,27 @@ def jobs_of(call: Keywords, pad: bool = True) -> tuple[list[Cell], list[Job]]:
     """The call's cells and their jobs. With `pad`, data sets of several lengths share a job where that is exact."""
     call = with_sources(call)
 
+    def with_jobs(cells: list[Cell], dynamic: Dynamic) -> tuple[list[Cell], list[Job]]:
+        return cells, [prepare(Call.of(cell.call), cell.choices, dynamic) for cell in cells]
+
     def attempt(dynamic: Dynamic) -> tuple[list[Cell], list[Job]]:
         if pad and first_swept((call["data"], call["val_data"]), "data"):
             with contextlib.suppress(Exception):  # any fault of the user's is raised again below, in plainer terms
                 if padding := padding_of(call):
-                    cells = _cells_of(call | padding.data, dynamic)
-                    return cells, [prepare(Call.of(padding.masking(c.call)), c.choices, dynamic) for c in cells]
-        cells = _cells_of(call, dynamic)
-        return cells, [prepare(Call.of(cell.call), cell.choices, dynamic) for cell in cells]
+                    cells = cells_within(Cell(call | padding.data, {}, {}), dynamic)
+                    return with_jobs([cell._replace(call=padding.masking(cell.call)) for cell in cells], dynamic)
+        return with_jobs(cells_within(Cell(call, {}, {}), dynamic), dynamic)
 
     return most_dynamic(attempt)
 
 
-def _cells_of(call: Keywords, dynamic: Dynamic) -> list[Cell]:
-    cells, runs = [], 0
+def cells_within(whole: Cell, dynamic: Dynamic) -> list[Cell]:
+    """Expands the axes in a cell's keywords."""
+    call, cells, runs = whole.call, [], 0
     swept = [keyword for keyword, value in call.items() if first_swept(value, keyword)]
     if not isinstance(call["data"], Source | None) and not set(DATA) & set(swept):
         call = call | dict(zip(DATA, checked_data(call["data"], call["val_data"])))  # so that the cells share one copy
-    for cell in _product(Cell(call, {}, {}), swept, dynamic):
+    for cell in _product(whole._replace(call=call), swept, dynamic):
         cells.append(cell)
         runs += math.prod(map(len, cell.choices.values()))
         if runs > MAX_RUNS:

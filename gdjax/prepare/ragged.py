@@ -41,6 +41,8 @@ class Padding(NamedTuple):
             @functools.wraps(function)
             def masked(*args: Any, **keywords: Any) -> Any:
                 *others, batch = args
+                if not isinstance(batch, Padded):  # as when an analysis gives it one row
+                    return function(*args, **keywords)
                 lengths = self.lengths.get(len(batch.length), ())
                 return on_padded(lambda rows: function(*others, rows, **keywords), batch, lengths, residuals)
 

@@ -24,9 +24,8 @@ from gdjax.prepare.call import Execution, Keywords
 from gdjax.prepare.coordinates import Coordinates
 from gdjax.pytree import is_key
 from gdjax.results.failure import explained
-from gdjax.results.replay import Part, Recipe
-from gdjax.results.runs import Runs
 from gdjax.results.saving import encoded
+from gdjax.results.table import Table
 from gdjax.run.job import Job
 from gdjax.run.metrics import ranking_metric
 from gdjax.run.result import Remarks, Result
@@ -53,6 +52,7 @@ class Executed(NamedTuple):
 
 @undebugged()
 def execute(
+    kind: type[Table],
     groups: Sequence[RunGroup],
     execution: Execution,
     call: Keywords,
@@ -60,19 +60,17 @@ def execute(
     search: Search | None = None,
     restore: Callable[[Result], Result] | None = None,
 ) -> Executed:
-    """Runs the groups to their end. The answer is their table, or for a lone run `restore` of its result."""
+    """Runs the groups to their end. The answer is a table of this kind, or for a lone run `restore` of its result."""
     jobs, strategy = [group.job for group in groups], search and search.strategy
     scheduler = Scheduler(groups, hosts := Hosts(jobs), execution.started)
     if hosts.size > 1:
         hosts.require_same({"prune": digests.of_strategy(strategy), "checkpoint": execution.checkpoint is not None})
 
-    def table(results: list[Result]) -> Runs:
-        parts = [Part.of(group, _as_columns(r) if group.solo else r) for group, r in zip(groups, results)]
-        recipe, signs = Recipe.of(call, jobs, scheduler.workers.devices[0].platform), dict(jobs[0].problem.config.signs)
-        order = np.argsort(coords.groups(coords), kind="stable")
-        return Runs(coords.take(order), time.monotonic() - execution.started, signs, parts, order, recipe)
+    def table(results: list[Result]) -> Table:
+        columns = [_as_columns(result) if group.solo else result for group, result in zip(groups, results)]
+        return kind.of(call, coords, groups, columns, time.monotonic() - execution.started)
 
-    def answer(results: list[Result]) -> Runs | Result:
+    def answer(results: list[Result]) -> Table | Result:
         return restore(results[0]) if restore else table(results)
 
     store, watching = None, _watching(execution, search) if hosts.rank == 0 else []

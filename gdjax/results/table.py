@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -12,9 +13,12 @@ import jax
 import numpy as np
 
 from gdjax.compile.mapping import at_rows
+from gdjax.compile.plan import Plan
+from gdjax.engine.group import RunGroup
+from gdjax.prepare.call import Keywords
 from gdjax.prepare.coordinates import Coordinates, Names, as_names
 from gdjax.pytree import PyTree, as_count
-from gdjax.results.replay import Part, Recipe
+from gdjax.results.replay import Part, Recipe, with_slots
 from gdjax.results.wording import counted
 from gdjax.run.job import Job
 from gdjax.run.problem import Problem
@@ -41,7 +45,16 @@ class Table:
     signs: dict[str, int]  # of each reported value: 1 if lower is better, -1 if higher, 0 if it cannot rank
     _parts: Sequence[Part]
     _index: np.ndarray  # of each run, among the runs of all parts in turn
-    _recipe: Recipe
+
+    @classmethod
+    def of(
+        cls, call: Keywords, coords: Coordinates, groups: Sequence[RunGroup], results: Sequence[Result], seconds: float
+    ) -> Self:
+        """The table of a call. `coords` are those of the runs of each group in turn."""
+        jobs, order = [group.job for group in groups], np.argsort(coords.groups(coords), kind="stable")
+        recipe = Recipe.of(call, jobs, groups[0].workers.devices[0].platform)
+        parts = [Part.of(group, result, job, recipe) for job, (group, result) in enumerate(zip(groups, results))]
+        return cls(coords.take(order), seconds, dict(jobs[0].problem.config.signs), parts, order)
 
     def __len__(self) -> int:
         return len(self._index)
@@ -59,7 +72,9 @@ class Table:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"There is no run {index}: the table has {counted(len(self), 'run')}.")
         part, row = self._locate(index)
-        return one_result(self._parts[part].result, row, self.coords.at(index), int(index) % len(self))
+        columns = rows_at(part.result, slice(row, row + 1))
+        columns = columns.replace(history=with_slots(columns.history, part.slots))
+        return one_result(columns, 0, self.coords.at(index), int(index) % len(self))
 
     @functools.cached_property
     def loss(self) -> np.ndarray:
@@ -112,7 +127,7 @@ class Table:
     @property
     def recorded(self) -> list[str]:
         """The names in `history`."""
-        return list(self._parts[0].result.history)
+        return [name for name in self._parts[0].result.history if all(name in p.result.history for p in self._parts)]
 
     def curve(self, name: str) -> PyTree:
         """One entry of `history`, without gathering the others; or "epoch", the steps in passes over the data."""
@@ -122,13 +137,8 @@ class Table:
                 raise ValueError("These runs have no epochs: they had no data, or were saved by gdjax 0.1.")
             return self.curve("step") / steps_per_epoch[self._index, None]
         require_recorded(name, self.recorded)
-        slots = max(part.result.history["step"].shape[1] for part in self._parts)
-
-        def padded(array: np.ndarray) -> np.ndarray:
-            extra = [(0, 0), (0, slots - array.shape[1]), *[(0, 0)] * (array.ndim - 2)]
-            return array if array.shape[1] == slots else np.pad(array, extra, constant_values=np.nan)
-
-        return self._column(lambda result: result.history[name], lambda tree: jax.tree.map(padded, tree))
+        slots = max(part.slots for part in self._parts)
+        return self._column(lambda result: result.history[name], lambda curves: with_slots(curves, slots))
 
     @property
     def counts(self) -> dict[Status, int]:
@@ -138,13 +148,18 @@ class Table:
     @property
     def plan(self) -> str:
         """How the runs were laid out, a line for each compiled group."""
-        groups = ((len(runs), self._parts[part].plan) for part, runs, _ in self._pieces())
+        groups = ((len(runs), part.plan) for part, runs, _ in self._pieces())
         return "\n".join(f"{counted(runs, 'run')} on {plan}" for runs, plan in groups)
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        """The plan of each compiled group, in the order of the lines of `plan`."""
+        return tuple(part.plan for part, _, _ in self._pieces())
 
     @property
     def provenance(self) -> dict[str, Any]:
         """The versions, the device and the precision that made these runs."""
-        return self._recipe.provenance
+        return self._parts[0].recipe.provenance
 
     def metric(self, name: str) -> np.ndarray:
         """The column of "loss", "val_loss", "grad_norm", "steps", "status" or a metric."""
@@ -206,12 +221,12 @@ class Table:
 
     def by_job(self, **again: Any) -> list[JobRuns]:
         """The runs with the jobs that made them, for analyses. A loaded table needs its functions and data `again`."""
-        with jax.enable_x64(self._recipe.x64):
-            jobs = self._recipe.jobs(again)
-        return [
-            JobRuns(jobs[part], self._parts[part].in_job(rows), places, rows_at(self._parts[part].result, rows))
-            for part, places, rows in self._pieces()
-        ]
+        jobs = functools.cache(lambda recipe: recipe.jobs(again))
+        with jax.enable_x64(self.provenance["x64"]):
+            return [
+                JobRuns(jobs(part.recipe)[part.job], part.in_job(rows), places, rows_at(part.result, rows))
+                for part, places, rows in self._pieces()
+            ]
 
     def problem(self, index: int, **again: Any) -> Problem:
         """One run's traced loss, data and rule, for analyses. `again` is as in `by_job`."""
@@ -221,7 +236,7 @@ class Table:
     @property
     def loaded(self) -> bool:
         """Whether the table came from a file, and so lacks its functions and data."""
-        return not self._recipe.traced
+        return not all(part.recipe.traced for part in self._parts)
 
     def _leaders(self, count: int, metric: str | None, over: Names, by: Names) -> tuple[Standings, np.ndarray]:
         """The standings, and the `count` best settings for each label of `by` in turn."""
@@ -254,34 +269,48 @@ class Table:
     def _notes(self) -> list[str]:
         """What in the data made some of these runs fail."""
         failed = _spoilt(self.status, self.val_loss)
-        notes = (self._parts[part].result.remarks.note for part, runs, _ in self._pieces() if failed[runs].any())
+        notes = (part.result.remarks.note for part, runs, _ in self._pieces() if failed[runs].any())
         return list(dict.fromkeys(filter(None, notes)))
 
     @functools.cached_property
     def _starts(self) -> np.ndarray:
         return np.cumsum([0, *(len(part.result.loss) for part in self._parts)])
 
-    def _locate(self, index: int) -> tuple[int, int]:
-        part = int(np.searchsorted(self._starts, self._index[index], "right")) - 1
-        return part, int(self._index[index] - self._starts[part])
+    def _replaced(self, places: np.ndarray, other: Table) -> Self:
+        """The table with the runs of `other` in these places, and without the parts that this leaves unused."""
+        index, parts = self._index.copy(), [*self._parts, *other._parts]
+        index[places] = self._starts[-1] + other._index
+        sizes = np.array([len(part.result.loss) for part in parts])
+        of_run = np.searchsorted(np.cumsum(sizes), index, "right")
+        used = np.isin(np.arange(len(parts)), of_run)
+        index -= np.cumsum(np.where(used, 0, sizes))[of_run]
+        return dataclasses.replace(self, _parts=list(itertools.compress(parts, used)), _index=index)
 
-    def _pieces(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """For each part that has runs here: its number, their places in the table, and their rows in the part."""
+    def _locate(self, index: int) -> tuple[Part, int]:
+        part = int(np.searchsorted(self._starts, self._index[index], "right")) - 1
+        return self._parts[part], int(self._index[index] - self._starts[part])
+
+    def _pieces(self) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
+        """Each part that has runs here, their places in the table, and their rows in the part."""
         parts = np.searchsorted(self._starts, self._index, "right") - 1
         order = np.argsort(parts, kind="stable")
         for part, runs in enumerate(np.split(order, np.searchsorted(parts[order], range(1, len(self._parts))))):
             if len(runs):
-                yield part, runs, self._index[runs] - self._starts[part]
+                yield self._parts[part], runs, self._index[runs] - self._starts[part]
 
     def _column(self, get: Callable[[Result], PyTree], fit: Callable[[PyTree], PyTree] = lambda tree: tree) -> PyTree:
         if len(self._parts) == 1 or not len(self):
-            return rows_at(get(self._parts[0].result), self._index)
-        pieces = list(self._pieces())
-        trees = [fit(rows_at(get(self._parts[part].result), rows)) for part, _, rows in pieces]
-        try:
-            return rows_at(jax.tree.map(_joined, *trees), np.argsort(np.concatenate([runs for _, runs, _ in pieces])))
-        except ValueError:
-            raise ValueError("These runs differ in shape, so they form no column. Use sel first, or runs[i].") from None
+            return fit(rows_at(get(self._parts[0].result), self._index))
+        return joined_columns([(places, fit(rows_at(get(part.result), rows))) for part, places, rows in self._pieces()])
+
+
+def joined_columns(pieces: Sequence[tuple[np.ndarray, PyTree]]) -> PyTree:
+    """One tree for all the runs, from trees for some of them, each with their places."""
+    places, trees = zip(*pieces)
+    try:
+        return rows_at(jax.tree.map(_joined, *trees), np.argsort(np.concatenate(places)))
+    except ValueError:
+        raise ValueError("These runs differ in shape, so they form no column. Use sel first, or runs[i].") from None
 
 
 def require_recorded(name: str, recorded: Sequence[str]) -> None:

@@ -9,7 +9,7 @@ import collections
 import dataclasses
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ from gdjax.storage import schema
 from gdjax.storage.schema import branches, is_leaf
 from gdjax.storage.template import Template, name_of
 
-AXIS_FIELDS = ("name", "dim", "entries", "stack", "labels")
+SWEPT_FIELDS = {"axis": ("name", "dim", "entries", "stack", "labels"), "derived": ("function", "operands")}
 MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": collections.OrderedDict}
 
 
@@ -37,8 +37,9 @@ class Unsaved:
 
 
 class Encoder:
-    def __init__(self, axis_class: Any = ()) -> None:
-        self._axis_class = axis_class
+    def __init__(self, swept: Mapping[str, type]) -> None:
+        """`swept` has the class for each key of `SWEPT_FIELDS`."""
+        self._swept = {cls: kind for kind, cls in swept.items()}
         self.arrays: list[np.ndarray] = []
         self.template: Template | None = None  # the parameters that the next values belong to
         self._seen: dict[Any, tuple[Any, dict[str, Any]]] = {}  # holding each value keeps its place from being reused
@@ -48,13 +49,13 @@ class Encoder:
             return value
         if type(value) is list:
             return [*map(self, value)]
-        if isinstance(value, (np.ndarray, np.generic, jax.Array, self._axis_class)):
+        if isinstance(value, (np.ndarray, np.generic, jax.Array, *self._swept)):
             # Two views of the same memory are stored once.
             place = (
                 (value.ctypes.data, value.shape, value.strides, value.dtype) if type(value) is np.ndarray else id(value)
             )
             if place not in self._seen:
-                encoded = self._axis(value) if isinstance(value, self._axis_class) else self._array(value)
+                encoded = self._axis(value) if isinstance(value, tuple(self._swept)) else self._array(value)
                 self._seen[place] = value, encoded | {"id": len(self._seen)}
             return self._seen[place][1]
         if type(value) in (float, complex):
@@ -76,7 +77,8 @@ class Encoder:
         return node | {"keys": self(keys), "items": self(children), "statics": self(statics)}
 
     def _axis(self, axis: Any) -> dict[str, Any]:
-        return {"is": "axis"} | {name: self(getattr(axis, name)) for name in AXIS_FIELDS}
+        kind = next(kind for cls, kind in self._swept.items() if isinstance(axis, cls))
+        return {"is": kind} | {name: self(getattr(axis, name)) for name in SWEPT_FIELDS[kind]}
 
     def _array(self, value: Any) -> dict[str, Any]:
         if is_key(value):
@@ -93,8 +95,8 @@ class Encoder:
 
 
 class Decoder:
-    def __init__(self, read: Callable[[int], np.ndarray], axis_class: Any = None) -> None:
-        self._axis_class = axis_class
+    def __init__(self, read: Callable[[int], np.ndarray], swept: Mapping[str, type] | None = None) -> None:
+        self._swept = swept or {}
         self.template: Template | None = None
         self.whole = True  # becomes False when something could not be decoded as it was
         self._read = read
@@ -129,9 +131,9 @@ class Decoder:
                 return self._array(value)
             case "pinned":
                 return pinned("A saved mask", self(value["tree"]))
-            case "axis":
-                axis = object.__new__(self._axis_class)
-                vars(axis).update({name: self(value[name]) for name in AXIS_FIELDS})
+            case "axis" | "derived":
+                axis = object.__new__(self._swept[kind])
+                vars(axis).update({name: self(value[name]) for name in SWEPT_FIELDS[kind]})
                 return axis
             case "record":
                 return schema.record_from(value["tag"], {k: self(v) for k, v in value["fields"].items()})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,19 +32,26 @@ class StoredPart(NamedTuple):
     limits: np.ndarray  # the step that each run was allowed to reach
     rows: np.ndarray | None  # of the job, for each run; None if they are all here, in order
     steps_per_epoch: int  # or 0 if there is no data
+    slots: int  # of history
+    job: int  # its place among those of its call
+    call: int  # its place among the table's
+
+
+class StoredCall(NamedTuple):
+    keywords: dict[str, Any]  # of `sweep`
+    provenance: dict[str, Any]
+    digests: dict[str, Any]  # their "format", and one for each of the problem's "parts"
+    sizes: list[int]  # of the jobs
+    missing: tuple[str, ...] = ()  # the keywords that could not be read back whole
 
 
 class StoredTable(NamedTuple):
-    provenance: dict[str, Any]
     seconds: float
     signs: dict[str, int]
     coords: dict[str, Any]  # `AXIS_MAPS` and `AXIS_SETS`
     index: np.ndarray  # type: ignore[assignment]  # of each run, among the runs of all parts in turn
     parts: list[StoredPart]
-    call: dict[str, Any]  # the arguments of `sweep`
-    digests: dict[str, Any]  # their "format", and one for each of the problem's "parts"
-    sizes: list[int]  # of the jobs
-    missing: tuple[str, ...] = ()  # the arguments that could not be read back whole
+    calls: list[StoredCall]  # several if tables were joined, or some runs were resumed
 
 
 def digests_of(jobs: Sequence[Job]) -> dict[str, Any]:
@@ -70,58 +77,53 @@ def write_table(path: archive.FilePath, manifest: dict[str, Any], encode: Encode
         archive.write(file, MANIFEST, manifest, encode.arrays)
 
 
-def encoded_table(table: StoredTable, axis_class: type) -> tuple[dict[str, Any], Encoder]:
+def encoded_table(table: StoredTable, swept: Mapping[str, type]) -> tuple[dict[str, Any], Encoder]:
     """A table's manifest, and the encoder that holds its arrays."""
-    encode = Encoder(axis_class)
+    encode = Encoder(swept)
     parts = [_encoded(encode, part) for part in table.parts]
     encode.template = Template(table.parts[0].result.params, run_axes=1)
     axes = {name: encode(table.coords[name]) for name in AXIS_MAPS}
     manifest = {
-        "provenance": table.provenance,
         "seconds": table.seconds,
         "signs": table.signs,
         "coords": axes | {name: sorted(table.coords[name]) for name in AXIS_SETS},
         "index": encode(table.index),
         "parts": parts,
-        "call": {name: encode(value) for name, value in table.call.items()},
-        "digests": table.digests,
-        "sizes": table.sizes,
     }
-    return manifest, encode
+    first, *others = (
+        {"call": {name: encode(value) for name, value in call.keywords.items()}}
+        | {"provenance": call.provenance, "digests": call.digests, "sizes": call.sizes}
+        for call in table.calls
+    )
+    return manifest | first | {"other_calls": others}, encode
 
 
-def read_table(path: archive.FilePath, templates: list[Template], axis_class: type) -> StoredTable:
+def read_table(path: archive.FilePath, templates: list[Template], swept: Mapping[str, type]) -> StoredTable:
     source = archive.local_path("path", path)
     kind = "a table saved by gdjax's Runs.save"
     opened = Folder(source).opened_table() if source.is_dir() else archive.opened(source, MANIFEST, kind)
     with opened as (manifest, read), jax.enable_x64(manifest["provenance"]["x64"]):
         manifest = format1.table_manifest(manifest) if manifest["format"] == 1 else manifest
-        decode, axes = Decoder(read, axis_class), manifest["coords"]
-        parts = [_decoded(decode, part, templates) for part in manifest["parts"]]
+        decode, axes = Decoder(read, swept), manifest["coords"]
+        parts = [_decoded(decode, {"job": job} | part, templates) for job, part in enumerate(manifest["parts"])]
         coords = {name: decode(axes[name]) for name in AXIS_MAPS} | {
             name: frozenset(axes.get(name, ())) for name in AXIS_SETS
         }
         # A start that holds several models cannot borrow its classes from one of them.
         alike = len({(str(part["outline"]), part["statics"]) for part in manifest["parts"]}) == 1
         decode.template = decode.template if alike else None
-        call, missing = {}, []
-        for name, value in manifest["call"].items():
-            decode.whole = True
-            call[name] = decode(value)
-            if not decode.whole:
-                missing.append(name)
-        return StoredTable(
-            provenance=manifest["provenance"],
-            seconds=manifest["seconds"],
-            signs=manifest["signs"],
-            coords=coords,
-            index=decode(manifest["index"]),
-            parts=parts,
-            call=call,
-            digests=manifest["digests"],
-            sizes=manifest["sizes"],
-            missing=tuple(missing),
-        )
+        calls = [_decoded_call(decode, call) for call in [manifest, *manifest.get("other_calls", ())]]
+        return StoredTable(manifest["seconds"], manifest["signs"], coords, decode(manifest["index"]), parts, calls)
+
+
+def _decoded_call(decode: Decoder, call: dict[str, Any]) -> StoredCall:
+    keywords, missing = {}, []
+    for name, value in call["call"].items():
+        decode.whole = True
+        keywords[name] = decode(value)
+        if not decode.whole:
+            missing.append(name)
+    return StoredCall(keywords, call["provenance"], call["digests"], call["sizes"], tuple(missing))
 
 
 def _encoded(encode: Encoder, part: StoredPart) -> dict[str, Any]:
@@ -138,6 +140,9 @@ def _encoded(encode: Encoder, part: StoredPart) -> dict[str, Any]:
         "limits": encode(part.limits),
         "rows": encode(part.rows),
         "steps_per_epoch": part.steps_per_epoch,
+        "slots": part.slots,
+        "job": part.job,
+        "call": part.call,
     }
 
 
@@ -146,6 +151,6 @@ def _decoded(decode: Decoder, part: dict[str, Any], templates: list[Template]) -
     remarks = Remarks(limits=part["remarks"]["limits"], note=part["remarks"]["note"])
     result = schema.record_from("Result", {k: decode(v) for k, v in part["result"].items()} | {"remarks": remarks})
     plan, spacing = schema.plan_from(part["plan"]), decode(part["spacing"])
-    return StoredPart(
-        result, plan, spacing, decode(part["limits"]), decode(part["rows"]), part.get("steps_per_epoch", 0)
-    )
+    limits, rows, epoch = decode(part["limits"]), decode(part["rows"]), part.get("steps_per_epoch", 0)
+    slots = part.get("slots", result.history["step"].shape[1] if result.history else 0)
+    return StoredPart(result, plan, spacing, limits, rows, epoch, slots, part["job"], part.get("call", 0))

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 from gdjax import rules
 from gdjax.api.minimize import minimize
 from gdjax.api.sweep import sweep
+from gdjax.compile.cache import use_cache
 from gdjax.compile.options import COMPILER_OPTIONS
+from gdjax.compile.plan import Plan
 from gdjax.data.batches import Batches
 from gdjax.data.source import SourceError
 from gdjax.data.stream import Stream
@@ -47,6 +49,7 @@ __all__ = [
     "Minimize",
     "Minimum",
     "Observer",
+    "Plan",
     "Plateau",
     "Population",
     "Reading",
@@ -78,6 +81,7 @@ __all__ = [
     "starts_in_box",
     "static",
     "sweep",
+    "use_cache",
 ]
 __all__ += rules.__all__
 

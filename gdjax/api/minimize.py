@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax import Array
 
 from gdjax.api.checks import (
@@ -16,6 +17,7 @@ from gdjax.api.checks import (
     warn_of_ended_schedules,
     warn_of_unused_seed,
 )
+from gdjax.api.eager import minimize_eagerly
 from gdjax.api.placement import prepared_under, solo_group, solved_whole
 from gdjax.api.traced import minimize_traced
 from gdjax.core.unstable import is_tracing
@@ -131,6 +133,8 @@ def minimize(
         for keyword, value in call.items():
             if swept := first_swept(value, keyword):
                 raise TypeError(f"minimize makes one run, but {keyword} holds {swept!r}. Call sweep instead.")
+        if jax.config.jax_disable_jit and not is_tracing():
+            return minimize_eagerly(Call.of(call), execution)
         job = prepared_under(mesh, call, _job_of)
         check_call([call], [job])
         warn_of_unused_seed(call, [job])

@@ -18,6 +18,7 @@ from gdjax.prepare.call import KEYWORDS, Keywords, keywords_of
 from gdjax.prepare.expand import Cell, jobs_of
 from gdjax.prepare.picks import Pick, Prepared, prepare_picks
 from gdjax.pytree import PyTree, as_count
+from gdjax.results.failure import explained
 from gdjax.run.history import Spacing
 from gdjax.run.job import Job
 from gdjax.run.result import Result
@@ -138,7 +139,7 @@ def replay(job: Job, part: Part, row: int, record_every: int | None, record_para
     known = {name: value for name, value in vars(part.plan).items() if value is not None}  # a file's may lack some
     group.plan, group.spacing = dataclasses.replace(group.plan, **known), spacing
     run_alone(group)
-    result = group.result(RUNNING)
+    result = explained(job, group.state.tree, group.result(RUNNING))
     return result.replace(history=with_slots(result.history, len(group.marks)))
 
 

@@ -108,6 +108,7 @@ class Runs(Table):
                 f"after {original.steps:,} as before. The loss, the data, a library's version or the hardware "
                 f"differs{changes}."
             )
+        original.remarks.failure = result.failure
         return result.replace(status=original.status, remarks=original.remarks)
 
     @without_mesh()

@@ -351,9 +351,10 @@ def _on_device(leaf: Any) -> Any:
 def one_result(columns: Result, row: int, coords: dict[str, Any], index: int | None = None) -> Result:
     result = rows_at(columns, row)
     status, remarks = Status(int(result.status)), columns.remarks
+    note = remarks.note if _spoilt(status, result.val_loss) else ""
     return result.replace(
         params=jax.tree.map(_on_device, result.params),
         status=status,
         steps=int(result.steps),
-        remarks=Remarks(coords, remarks.limits, remarks.note if _spoilt(status, result.val_loss) else "", index),
+        remarks=Remarks(coords, remarks.limits, note, index, remarks.failure),
     )

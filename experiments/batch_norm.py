@@ -153,11 +153,20 @@ def compare(name: str, data: Any, test: Any, epochs: int) -> None:
     network, rng = LIBRARIES[name](28, 0.2), np.random.default_rng(0)
     steps = epochs * len(data[1]) // BATCH_SIZE
     train = plain_loop(network, lambda lr: optax.adam(optax.cosine_decay_schedule(lr, steps)))
-    score = jax.jit(lambda *model: accuracy(network.apply(*model, test[0], jax.random.key(0), False)[0], test[1]))
+
+    @jax.jit
+    def measured(model: Any, x: jax.Array, y: jax.Array) -> jax.Array:
+        logits, _ = network.apply(*model, x, jax.random.key(0), False)
+        return jnp.stack([cross_entropy(logits, y), accuracy(logits, y)])
+
+    def score(model: Any) -> float:
+        """The test accuracy. Like the sweep, it also finds the loss on both sets."""
+        batches = [zip(*(np.split(array, len(array) // 500) for array in rows)) for rows in (data, test)]
+        return [np.mean([measured(model, *batch) for batch in each], axis=0) for each in batches][1][1]
 
     def by_hand() -> list[float]:
         order = np.concatenate([rng.permutation(len(data[1])) for _ in range(epochs)]).reshape(-1, BATCH_SIZE)
-        return [float(score(*train(lr, ((data[0][rows], data[1][rows]) for rows in order)))) for lr in RATES]
+        return [score(train(lr, ((data[0][rows], data[1][rows]) for rows in order))) for lr in RATES]
 
     def by_gdjax() -> Any:
         rule = gd.Adam(gd.WarmupCosine(gd.Axis("lr", RATES), warmup=0))

@@ -26,6 +26,7 @@ def minimize_eagerly(call: Call, execution: Execution) -> Result:
         "streamed data": call.rows.source,
         "TimeLimit": call.stopping.seconds < math.inf,
         "checkpoint": execution.checkpoint,
+        "callback": execution.observers,
     }
     if name := next(filter(needs.get, needs), None):
         raise ValueError(f"Under jax.disable_jit, minimize runs a plain loop, which cannot take {name}. Leave it out.")

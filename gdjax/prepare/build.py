@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from gdjax.compile.spacing import with_affordable_history
 from gdjax.core.partition import Partition
 from gdjax.core.tracing import Traced, shapes_of
 from gdjax.prepare.call import Call, LossOptions
@@ -85,7 +86,8 @@ def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic, traced
     )
     _check_supported(problem)
     untraced = untraced_loss(call.loss, rows, call_shapes) if jax.debug_nans.value else None
-    return Job(problem, origin, choices, call.budget, reporting.record_every, stopping.seconds, rows.source, untraced)
+    job = Job(problem, origin, choices, call.budget, reporting.record_every, stopping.seconds, rows.source, untraced)
+    return with_affordable_history(job) if traced else job
 
 
 def _with_budget(call: Call) -> LossOptions:

@@ -50,13 +50,17 @@ def _thinning_marks(stride: int, density: int) -> np.ndarray:
 
 def is_costly(problem: Problem) -> bool:
     """Whether recording takes passes over the data."""
-    free = {"grad_norm", "params"} | ({"loss"} if problem.knows_loss or _sums_losses(problem) else set())
+    free = {"grad_norm", "params", *problem.config.last_only}
+    if problem.knows_loss or _sums_losses(problem):
+        free.add("loss")
     return problem.rule.traits.looks_ahead or not free.issuperset(problem.config.recorded)
 
 
 def record(problem: Problem, run: RunState) -> dict[str, PyTree]:
     """One point of history. A noisy run gives its mean batch loss since the last point, and one batch's gradient."""
     names, values = problem.config.recorded, {}
+    if problem.config.last_only:
+        values = {name: blank for name, blank in blank_record(problem, run).items() if name in problem.config.last_only}
     if problem.config.noisy:
         norm = tree_norm(problem.rule.slope(run.x, run.grad)).astype(problem.config.dtype)
         values["grad_norm"] = jnp.where(run.status == RUNNING, norm, jnp.nan)  # an ended run's gradient is stale
@@ -78,7 +82,7 @@ def record_shapes(problem: Problem, run: RunState) -> dict[str, PyTree]:
 
     def shapes(name: str) -> PyTree:
         if name in ("params", "aux"):
-            only = problem.replace(config=dataclasses.replace(problem.config, recorded=(name,)))
+            only = problem.replace(config=dataclasses.replace(problem.config, recorded=(name,), last_only=()))
             return jax.eval_shape(record, only, run)[name]
         like = problem.metrics[name].shapes.aux if name in problem.metrics else run.loss
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, problem.config.dtype), like)
@@ -114,6 +118,18 @@ def finished_history(records: Mapping[str, PyTree], marks: np.ndarray, steps: An
 
     exact = np.float32 if marks[-1] <= 2**24 else float
     return jax.tree.map(blanked, {"step": xp.minimum(slots, steps).astype(exact), **records})
+
+
+def with_last_values(history: dict[str, PyTree], values: Mapping[str, PyTree], steps: Any) -> dict[str, PyTree]:
+    """A finished history with `values` at its last point. It takes NumPy or JAX arrays, of one run or many."""
+
+    def filled(curve: Any, value: Any) -> Any:
+        xp = curve.__array_namespace__()
+        last = history["step"] == xp.asarray(steps, history["step"].dtype)[..., None]
+        value = xp.expand_dims(xp.asarray(value, curve.dtype), last.ndim - 1)
+        return xp.where(last.reshape(last.shape + (1,) * (curve.ndim - last.ndim)), value, curve)
+
+    return history | {name: jax.tree.map(filled, history[name], value) for name, value in values.items()}
 
 
 def _sums_losses(problem: Problem) -> bool:

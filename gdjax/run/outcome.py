@@ -11,6 +11,7 @@ from jax import Array
 
 from gdjax.pytree import PyTree, all_finite, tree_where
 from gdjax.rules.base import State
+from gdjax.run.history import with_last_values
 from gdjax.run.measure import measure
 from gdjax.run.packing import unpacked
 from gdjax.run.problem import Problem
@@ -112,6 +113,7 @@ def buffers_of(problem: Problem, result: Result) -> list[Array]:
 
 def assemble(problem: Problem, run: RunState, outcome: Outcome, history: dict[str, PyTree]) -> Result:
     partition, values = problem.config.partition, dict(outcome.values)
+    history = with_last_values(history, {name: values[name] for name in problem.config.last_only}, run.steps)
     loss: Any = values.pop("loss")
     point = outcome.kept or as_best(problem, run, None, loss)
     buffers = point.buffers or run.buffers

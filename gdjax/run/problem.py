@@ -63,6 +63,7 @@ class StaticConfig:
     keep: str | None  # the metric whose best point is kept; None keeps the last
     may_pause: bool  # the rule may stand still for a while and then move again, as under a schedule
     recorded: tuple[str, ...]  # what history holds
+    last_only: tuple[str, ...] = ()  # those of them that are measured only at the end
     persists: bool = False  # criteria are checked, but end nothing
     model_state: Partition | None = None  # its buffers follow those of the parameters
     stateful: bool = False  # the loss updates the buffers

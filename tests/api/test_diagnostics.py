@@ -31,6 +31,14 @@ def test_trees_of_metrics_and_aux_are_recorded():
     assert "params['w']   [0.25 0.5]" in repr(runs[1]) and not runs[1].success
 
 
+def test_a_curve_that_would_cost_too_much_holds_only_its_last_point():
+    held_out = regression(1_000_000)
+    options = {"data": DATA, "val_data": held_out, "batch_size": 4, "sampling": "ordered", "steps": 10}
+    result = gd.sweep(squares, np.zeros(3), GD(gd.Axis("lr", np.linspace(0.01, 0.1, 64))), **options)[0]
+    table = result.to_pandas()
+    assert table["loss"].notna().all() and table["val_loss"].dropna().tolist() == [result.val_loss]
+
+
 def test_a_large_metric_is_exact_in_chunks(monkeypatch):
     def error(w, batch):
         residuals = jnp.where(batch[1] > 0, batch[0] @ w - batch[1], 0)

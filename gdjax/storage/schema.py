@@ -12,6 +12,7 @@ from gdjax import rules
 from gdjax.compile.plan import Plan
 from gdjax.pytree import PyTree, Record
 from gdjax.rules import accelerated, adaptive, optax_bridge, prodigy, schedule, stabilizers, svrg
+from gdjax.rules.lagrangian import augmented, duals
 from gdjax.rules.line_search import backtracking, inverse_hessian
 from gdjax.rules.trust_region import model, newton
 from gdjax.run import history, objective, outcome, plateau, result, step, stopping
@@ -42,6 +43,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "RMSProp": (rules.RMSProp, "lr decay eps"),
     "SVRG": (rules.SVRG, "lr every"),
     # Wrappers
+    "AugmentedLagrangian": (augmented.AugmentedLagrangian, "rule conditions eps"),
     "Averaged": (rules.Averaged, "rule after decay"),
     "Clipped": (rules.Clipped, "rule max_norm"),
     "Constrained": (rules.Constrained, "rule term only"),
@@ -49,6 +51,9 @@ RECORDS: dict[str, tuple[type, str]] = {
     "Grouped": (rules.Grouped, "rules labels"),
     "Penalized": (rules.Penalized, "rule term only"),
     # Constraints and penalties
+    "AtLeast": (rules.AtLeast, "function limit"),
+    "AtMost": (rules.AtMost, "function limit"),
+    "Equal": (rules.Equal, "function limit"),
     "Ball": (rules.Ball, "radius axis"),
     "Box": (rules.Box, "lo hi"),
     "ElasticNet": (rules.ElasticNet, "weight l1_ratio"),
@@ -81,6 +86,8 @@ RECORDS: dict[str, tuple[type, str]] = {
     "StepSize": (stopping.StepSize, "tol"),
     "TimeLimit": (stopping.TimeLimit, "seconds"),
     # The states of rules
+    "Augmented": (augmented.Augmented, "inner duals anchor"),
+    "Duals": (duals.Duals, "unit multipliers weights raised last recent slack least quiet stalls restoring"),
     "Average": (stabilizers.Average, "inner point mean"),
     "Curvature": (inverse_hessian.Curvature, "s y rho diagonal head"),
     "Estimate": (prodigy.Estimate, "origin mean square drift progress distance"),

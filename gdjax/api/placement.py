@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from gdjax.core.partition import Partition
+from gdjax.data.arrays import is_spread
 from gdjax.engine.group import RunGroup
 from gdjax.engine.workers import Workers
 from gdjax.prepare.call import Keywords, local_devices, with_wrapped_functions
@@ -26,7 +27,7 @@ def solo_group(
 ) -> tuple[RunGroup, Callable[[Result], Result]]:
     """A lone run's group, and a function that shards its result like the start. `ambient` is from `jax.set_mesh`."""
     arrays: list[Any] = [leaf for leaf in jax.tree.leaves((job.origin, job.problem)) if isinstance(leaf, jax.Array)]
-    spread = next(filter(_is_spread, arrays), None)
+    spread = next(filter(is_spread, arrays), None)
     given = spread.sharding.mesh if spread is not None else None if devices else ambient
     if given is None and (devices is None or len(devices) == 1):
         home = next((tuple(leaf.devices()) for leaf in arrays if leaf.committed), None)
@@ -82,14 +83,6 @@ def solved_whole(job: Job, solve: Callable[[Job], Result]) -> Result:
     )
 
 
-def gathered(job: Job) -> Job:
-    """The job with its sharded arrays on the host, since each run of a sweep lives on one device."""
-    if not any(map(_is_spread, jax.tree.leaves((job.problem, job.origin)))):
-        return job
-    problem, origin = jax.tree.map(lambda a: jax.device_get(a) if _is_spread(a) else a, (job.problem, job.origin))
-    return dataclasses.replace(job, problem=problem, origin=origin)
-
-
 def row_mesh(devices: Sequence[Any]) -> Mesh:
     return Mesh(np.array(devices), ("rows",), axis_types=(AxisType.Auto,))
 
@@ -115,7 +108,7 @@ def _automatic(mesh: Mesh) -> Mesh:
 
 
 def _on_mesh(leaf: Any, mesh: Mesh) -> Any:
-    if _is_spread(leaf):
+    if is_spread(leaf):
         return jax.device_put(leaf, NamedSharding(_automatic(leaf.sharding.mesh), leaf.sharding.spec))
     return (
         jax.device_put(leaf, NamedSharding(mesh, PartitionSpec())) if isinstance(leaf, jax.Array | np.ndarray) else leaf
@@ -139,9 +132,4 @@ def _sharded_like(leaf: Any, start: Any) -> Any:
     if isinstance(start, jax.core.Tracer):
         sharding = jax.typeof(start).sharding
         return jax.sharding.reshard(leaf, sharding) if sharding.mesh.explicit_axes else leaf
-    return jax.device_put(leaf, start.sharding) if _is_spread(start) else leaf
-
-
-def _is_spread(leaf: Any) -> bool:
-    concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-    return concrete and len(leaf.sharding.device_set) > 1
+    return jax.device_put(leaf, start.sharding) if is_spread(start) else leaf

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 
 from gdjax.api.checks import check_call, check_flags, explains_keywords, warn_of_ended_schedules, warn_of_unused_seed
-from gdjax.api.placement import gathered
 from gdjax.core.unstable import is_tracing
 from gdjax.engine.group import RunGroup
 from gdjax.engine.hosts import Hosts
@@ -94,7 +93,6 @@ def sweep(
         if not isinstance(prune, Strategy | None):
             raise TypeError(f"prune must be a gd.SuccessiveHalving() or another gd.Strategy, but is {prune!r:.80}.")
         cells, jobs = jobs_of(call)
-        jobs = [gathered(job) for job in jobs]
         signs = dict(jobs[0].problem.config.signs)
         if any(dict(job.problem.config.signs) != signs for job in jobs):
             raise ValueError(

@@ -10,8 +10,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from gdjax.data.arrays import check_indexes, holds_numbers, to_numpy
-from gdjax.data.frames import with_shape
+from gdjax.data.arrays import check_indexes, holds_numbers, to_numpy, with_shape
 from gdjax.pytree import Deferred, PyTree, is_key
 
 # By name, so that a saved table can hold them.

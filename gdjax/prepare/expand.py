@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gdjax.data.arrays import as_arrays, check_indexes, checked_data, is_listed_array, to_numpy
-from gdjax.data.frames import index_of
+from gdjax.data.arrays import as_arrays, check_indexes, checked_data, index_of, is_listed_array, is_spread, to_numpy
 from gdjax.data.source import Source
 from gdjax.data.stream import Stream
 from gdjax.prepare.axis import Axis, Swept
@@ -55,7 +54,7 @@ def jobs_of(call: Keywords, pad: bool = True) -> tuple[list[Cell], list[Job]]:
     call = with_sources(call)
 
     def with_jobs(cells: list[Cell], dynamic: Dynamic) -> tuple[list[Cell], list[Job]]:
-        return cells, [prepare(Call.of(cell.call), cell.choices, dynamic) for cell in cells]
+        return cells, [job_of(cell, dynamic) for cell in cells]
 
     def attempt(dynamic: Dynamic) -> tuple[list[Cell], list[Job]]:
         if pad and first_swept((call["data"], call["val_data"]), "data"):
@@ -66,6 +65,15 @@ def jobs_of(call: Keywords, pad: bool = True) -> tuple[list[Cell], list[Job]]:
         return with_jobs(cells_within(Cell(call, {}, {}), dynamic), dynamic)
 
     return most_dynamic(attempt)
+
+
+def job_of(cell: Cell, dynamic: Dynamic) -> Job:
+    """The cell's job, with any sharded arrays on the host, since each run of a sweep lives on one device."""
+    job = prepare(Call.of(cell.call), cell.choices, dynamic)
+    if not any(map(is_spread, jax.tree.leaves((job.problem, job.origin)))):
+        return job
+    problem, origin = jax.tree.map(lambda a: jax.device_get(a) if is_spread(a) else a, (job.problem, job.origin))
+    return dataclasses.replace(job, problem=problem, origin=origin)
 
 
 def cells_within(whole: Cell, dynamic: Dynamic) -> list[Cell]:

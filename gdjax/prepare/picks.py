@@ -10,9 +10,8 @@ import jax
 import numpy as np
 
 from gdjax.prepare.axis import Axis, derive
-from gdjax.prepare.build import prepare
-from gdjax.prepare.call import Call, Keywords
-from gdjax.prepare.expand import Cell, cells_within
+from gdjax.prepare.call import Keywords
+from gdjax.prepare.expand import Cell, cells_within, job_of
 from gdjax.prepare.functions import Dynamic, most_dynamic
 from gdjax.pytree import Column, PyTree, one_run
 from gdjax.run.job import Job, dims_of
@@ -68,6 +67,6 @@ def _cell(cells: Sequence[Cell], pick: Pick) -> Cell:
 
 def _prepared(cell: Cell, pick: Pick, dynamic: Dynamic) -> Prepared:
     state: PyTree = cell.call["state"]  # the runs of a pick have made the same number of steps
-    job = prepare(Call.of(cell.call | {"state": one_run(state)}), cell.choices, dynamic)
+    job = job_of(cell._replace(call=cell.call | {"state": one_run(state)}), dynamic)
     job = dataclasses.replace(job, origin=job.origin.replace(state=state))
     return Prepared(job, cell.call, pick.take(job.places[PICKED]))

@@ -10,9 +10,8 @@ import jax
 import numpy as np
 
 from gdjax.core.unstable import is_tracing
-from gdjax.data.arrays import as_arrays, check_indexes, is_listed_array
+from gdjax.data.arrays import as_arrays, check_indexes, is_listed_array, with_shape
 from gdjax.data.batches import Batches
-from gdjax.data.frames import with_shape
 from gdjax.data.source import Source
 from gdjax.data.stream import Stream
 from gdjax.engine.memory import total_memory

@@ -18,7 +18,8 @@ from gdjax.rules.lagrangian.conditions import Reading
 # On Hock and Schittkowski's problems, a tenfold change of either of the first two matters little.
 STIFFNESS = 30  # a first weight, over the loss's own change. Each update divides the violation by about this
 INEXACT = 1e-3  # a subproblem is solved when a step gains this share of what the update of the multipliers will
-TOO_STIFF = 1e3  # times a fresh estimate, above which a weight from a far start only slows the search
+TOO_STIFF = 1e3  # times a fresh estimate, above which a weight slows the search and blurs the multiplier
+LOWERINGS = 3  # of such a weight, after which it is taken to be needed
 QUIET_STEPS = 2  # in a row, since one short step may only be a poor one
 SLOW, STALLED = 0.25, 0.9  # shares of the violation left after an update. The first is Powell's
 STALLS = 3  # in a row, each with ten times the weight, after which the violation is minimized by itself
@@ -41,7 +42,7 @@ class Duals(NamedTuple):
     unit: Array
     multipliers: Array
     weights: Array  # 0 before the first step
-    raised: Array  # which weights have proved too low, and so are never lowered
+    lowerings: Array  # of each weight
     last: Array  # |v| at the last update
     recent: Array  # |v| at the updates before, halved for each. It stands for the size of a condition that vanishes
     slack: Array  # a violation that no update could reduce, and that is within rounding
@@ -56,7 +57,7 @@ class Duals(NamedTuple):
             unit=jnp.ones(size, dtype),
             multipliers=jnp.zeros(size, dtype),
             weights=jnp.zeros(size, dtype),
-            raised=jnp.zeros(size, bool),
+            lowerings=jnp.zeros(size, dtype),
             last=jnp.full(size, np.inf, dtype),
             recent=jnp.zeros(size, dtype),
             slack=jnp.zeros(size, dtype),
@@ -125,17 +126,19 @@ class Outer(NamedTuple):
         shifted, violation = self.shifted(reading.excess), self._scaled_violation(reading)
         quiet = jnp.where(gain <= INEXACT * dot(duals.weights * shifted, shifted), duals.quiet + 1, 0)
         estimate, broken = self._estimate(site), ~self.holds(reading)
-        stiff = ~duals.raised & (self.multipliers(reading.excess) != 0) & (duals.weights > TOO_STIFF * estimate)
-        stiff &= estimate > 0
+        stiff = self._too_stiff(reading, estimate)
         ran_away = jnp.any(violation > RUNAWAY + self._size(reading) / 100)
         least = jnp.minimum(duals.least, dot(violation, violation))
+        restored = duals._replace(
+            weights=jnp.maximum(duals.weights, estimate), least=least, restoring=jnp.asarray(False)
+        )
         # By falling priority: when each case holds, the state that follows, and whether the subproblem is a new one.
         cases = [
             (duals.unset, self._first(site), True),
-            (duals.restoring & ~self.is_infeasible(reading), self._restored(estimate)._replace(least=least), True),
+            (duals.restoring & ~self.is_infeasible(reading), restored, True),
             (duals.restoring, None, False),
             (broken & (ran_away | (duals.stalls >= STALLS)), self._retreated(restoring=~ran_away), True),
-            (stiff.any(), duals._replace(weights=duals.weights / jnp.where(stiff, 100, 1)), False),
+            (stiff.any(), self._lowered(stiff), False),
             (broken & ((quiet >= QUIET_STEPS) | exhausted), self._updated(reading)._replace(least=least), False),
         ]
         unchanged = following = duals._replace(quiet=quiet), jnp.asarray(False), jnp.asarray(False)
@@ -165,7 +168,6 @@ class Outer(NamedTuple):
         return duals._replace(
             multipliers=self.multipliers(reading.excess) * duals.unit,
             weights=jnp.minimum(duals.weights * jnp.where(slow, 10, 1), duals.largest),
-            raised=duals.raised | slow,
             last=now,
             recent=jnp.maximum(duals.recent / 2, now),
             slack=jnp.where(rounded, jnp.minimum(loose, 4 * peak(now)), duals.slack),
@@ -177,16 +179,22 @@ class Outer(NamedTuple):
         return duals._replace(
             multipliers=jnp.zeros_like(duals.multipliers),
             weights=jnp.minimum(10 * duals.weights, duals.largest),
-            raised=jnp.ones_like(duals.raised),
             last=jnp.full_like(duals.last, np.inf),
             stalls=jnp.zeros_like(duals.stalls),
             restoring=restoring,
         )
 
-    def _restored(self, estimate: Array) -> Duals:
-        duals = self.duals
-        weights = jnp.where(duals.raised | (estimate == 0), jnp.maximum(duals.weights, estimate), estimate)
-        return duals._replace(weights=weights, restoring=jnp.asarray(False))
+    def _too_stiff(self, reading: Reading, estimate: Array) -> Array:
+        """The active conditions that nearly hold, under far more weight than they seem to need."""
+        near = abs(self.shifted(reading.excess)) <= self._size(reading) / TOO_STIFF
+        heavy = (self.duals.weights > TOO_STIFF * estimate) & (estimate > 0) & (self.duals.lowerings < LOWERINGS)
+        return near & heavy & (self.multipliers(reading.excess) != 0)
+
+    def _lowered(self, stiff: Array) -> Duals:
+        weights, lowerings = self.duals.weights, self.duals.lowerings
+        return self.duals._replace(
+            weights=jnp.where(stiff, weights / 100, weights), lowerings=jnp.where(stiff, lowerings + 1, lowerings)
+        )
 
     def _estimate(self, site: Site) -> Array:
         """The weights that a start at this point would get, or 0."""

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from gdjax.pytree import PyTree, tree_norm, tree_where
-from gdjax.run.measure import as_floats
+from gdjax.run.metrics import as_floats
 from gdjax.run.problem import Problem
 from gdjax.run.status import RUNNING
 from gdjax.run.step import RunState, observe, solution

@@ -12,7 +12,7 @@ from jax import Array
 from gdjax.pytree import PyTree, all_finite, tree_where
 from gdjax.rules.base import State
 from gdjax.run.history import with_last_values
-from gdjax.run.measure import measure
+from gdjax.run.metrics import measure
 from gdjax.run.packing import unpacked
 from gdjax.run.problem import Problem
 from gdjax.run.result import Result

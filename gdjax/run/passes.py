@@ -12,7 +12,7 @@ from jax import Array, lax
 from gdjax.data.chunks import added, batch_at, rows_at, rows_of
 from gdjax.data.source import Totals, whole
 from gdjax.pytree import PyTree
-from gdjax.run.measure import tested_loss
+from gdjax.run.metrics import tested_loss
 from gdjax.run.objective import Inputs, Loss
 from gdjax.run.outcome import last_reviewed, reported_names, reported_point
 from gdjax.run.problem import Problem

@@ -9,26 +9,13 @@ import numpy as np
 
 from gdjax.pytree import PyTree, Record, static
 from gdjax.rules.base import State
-from gdjax.run.status import Status
+from gdjax.run.status import MEANINGS, Status
 
 if TYPE_CHECKING:
     import pandas as pd
 
 SHOWN_LEAVES = 3  # of those that are not finite
 SHOWN_NUMBERS = 20  # of the parameters or of a metric; more are only counted
-MEANINGS = {
-    Status.RUNNING: "it has not ended yet",
-    Status.CONVERGED: "a local minimum, to working precision",
-    Status.TARGET_REACHED: "the loss fell to its target",
-    Status.STALLED: "progress stopped where no minimum could be established",
-    Status.MAX_STEPS: "the budget ran out",
-    Status.TIMED_OUT: "the time limit passed",
-    Status.PRUNED: "other runs were doing better",
-    Status.INTERRUPTED: "the call was interrupted",
-    Status.DIVERGED: "the loss blew up",
-    Status.NONFINITE: "the loss or its gradient was NaN or infinite",
-    Status.INFEASIBLE: "the constraints are broken, and no point nearby breaks them less",
-}
 
 
 class Failure(NamedTuple):

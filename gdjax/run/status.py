@@ -53,6 +53,19 @@ class Status(enum.IntEnum):
 # has stalled.
 RUNNING, PAUSED, HALTED = 0, -1, -2
 FAILED = (Status.DIVERGED, Status.NONFINITE, Status.INFEASIBLE)
+MEANINGS = {
+    Status.RUNNING: "it has not ended yet",
+    Status.CONVERGED: "a local minimum, to working precision",
+    Status.TARGET_REACHED: "the loss fell to its target",
+    Status.STALLED: "progress stopped where no minimum could be established",
+    Status.MAX_STEPS: "the budget ran out",
+    Status.TIMED_OUT: "the time limit passed",
+    Status.PRUNED: "other runs were doing better",
+    Status.INTERRUPTED: "the call was interrupted",
+    Status.DIVERGED: "the loss blew up",
+    Status.NONFINITE: "the loss or its gradient was NaN or infinite",
+    Status.INFEASIBLE: "the constraints are broken, and no point nearby breaks them less",
+}
 ADVICE = {
     Status.STALLED: "try float64, another start or another rule",
     Status.MAX_STEPS: "raise steps or epochs, or try another rate",

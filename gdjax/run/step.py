@@ -19,8 +19,7 @@ from gdjax.data.source import Totals
 from gdjax.pytree import PyTree, Record, all_finite, tree_norm, tree_sub, tree_where
 from gdjax.rules.base import Evaluation, Tick, restored
 from gdjax.run.masking import updated_if
-from gdjax.run.measure import gradient_sizes, measure, with_penalty
-from gdjax.run.metrics import MEASURED, ranking_metric
+from gdjax.run.metrics import MEASURED, gradient_sizes, measure, ranking_metric, with_penalty
 from gdjax.run.optimality.trigger import JITTER_STEPS, Trigger, after_noisy_check, after_step, fires, first_trigger
 from gdjax.run.packing import packed_like
 from gdjax.run.plateau import Reducing

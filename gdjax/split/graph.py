@@ -11,21 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from gdjax.core.tracing import equations
-from gdjax.core.unstable import Literal, bound, jaxprs_in_params
-from gdjax.split.row_axis import (
-    CALLED,
-    LINEAR,
-    PRODUCTS,
-    Coupled,
-    Form,
-    RowFlow,
-    Value,
-    coupled,
-    is_close,
-    open_jaxpr,
-    paired_equations,
-    pattern_of,
-)
+from gdjax.core.unstable import Literal, bound, jaxprs_in_params, opened
+from gdjax.split.primitives import CALLED, LINEAR, PRODUCTS
+from gdjax.split.row_axis import Coupled, Form, RowFlow, Value, coupled, is_close, paired_equations, pattern_of
 
 INLINED = ("closed_call", "jit")
 EXTREMES = {"reduce_max": "max", "reduce_or": "max", "reduce_min": "min", "reduce_and": "min"}
@@ -115,7 +103,7 @@ class Graph:
     def _inline(self, whole: Any, chunk: Any, inputs: list[int]) -> list[int]:
         pairs = paired_equations(whole, chunk)
         arrays = getattr(whole, "consts", ()), getattr(chunk, "consts", ())
-        whole, chunk = open_jaxpr(whole), open_jaxpr(chunk)
+        whole, chunk = opened(whole), opened(chunk)
         constants = list(map(self._constant, whole.constvars, chunk.constvars, *arrays))
         known = dict(zip([*whole.constvars, *whole.invars], constants + inputs))
 

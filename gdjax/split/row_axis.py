@@ -8,57 +8,16 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gdjax.core.jaxpr import ELEMENTWISE, scan_counts
-from gdjax.core.tracing import closed_fingerprint
-from gdjax.core.unstable import Literal
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# Operations that treat each position along an axis alike, and apart from the others, unless a parameter names it.
-POINTWISE = ELEMENTWISE | _names(
-    "bessel_i0e bessel_i1e bitcast_convert_type broadcast_in_dim clz device_put dynamic_slice dynamic_update_slice "
-    "igamma igamma_grad_a igammac le_to lt_to name optimization_barrier polygamma population_count random_bits "
-    "random_clone random_fold_in random_gamma random_seed random_split random_unwrap random_wrap "
-    "polynomial regularized_incomplete_beta reshape reshard sharding_constraint squeeze stack tile transpose zeta"
-)
-AXES_PARAMETER = {
-    **dict.fromkeys(_names("argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"), "axes"),
-    **dict.fromkeys(_names("cumlogsumexp cummax cummin cumprod cumsum split top_k unstack"), "axis"),
-    **dict.fromkeys(_names("concatenate sort"), "dimension"),
-    **dict.fromkeys(_names("reduce rev"), "dimensions"),
-}
-ON_MATRICES = _names("cholesky eig eigh geqrf householder_product lu qr svd")
-# The operands in which an operation is jointly linear.
-LINEAR = {
-    **dict.fromkeys(
-        _names(
-            "add add_any broadcast_in_dim concatenate convert_element_type copy cumsum name neg pad reduce_sum "
-            "reshape rev slice split squeeze stack stop_gradient sub transpose unstack"
-        ),
-        slice(None),
-    ),
-    "select_n": slice(1, None),
-    "dynamic_slice": slice(1),
-    "dynamic_update_slice": slice(2),
-    "scatter-add": slice(0, 3, 2),
-}
-PRODUCTS = _names("conv_general_dilated dot_general mul")
-CALLED = {
-    **dict.fromkeys(_names("checkpoint jit remat2"), "jaxpr"),
-    **dict.fromkeys(_names("closed_call custom_jvp_call custom_vjp_call"), "call_jaxpr"),
-}
-# Parameters that only repeat the shapes, which are checked by themselves.
-SHAPE_PARAMETERS = _names("limit_indices new_sizes reps shape sharding slice_sizes")
+from gdjax.core.jaxpr import scan_counts
+from gdjax.core.unstable import Literal, opened
+from gdjax.split.primitives import CALLED, LINEAR, PRODUCTS, is_uniform, mixed_axes, same_parameters
 
 
 class Coupled(Exception):
@@ -111,7 +70,7 @@ class RowFlow:
         """The outputs of a jaxpr."""
         pairs = paired_equations(whole, chunk)
         arrays = zip(getattr(whole, "consts", ()), getattr(chunk, "consts", ()))
-        whole, chunk = open_jaxpr(whole), open_jaxpr(chunk)
+        whole, chunk = opened(whole), opened(chunk)
         known = dict(zip([*whole.constvars, *whole.invars], [*(_constant(*pair) for pair in arrays), *inputs]))
 
         def read(variables: Any, others: Any) -> list[Value]:
@@ -164,7 +123,7 @@ class RowFlow:
         if Form.COUPLED in forms:
             raise Coupled(inputs[forms.index(Form.COUPLED)].reason)
         outputs = [self.plain(*pair) for pair in zip(eqn.outvars, other.outvars)]
-        if not _same_parameters(eqn, other):
+        if not same_parameters(eqn, other):
             raise Coupled(f"sets {name} by the number of rows")
         self._note_draws(name, inputs, outputs)
         if name == "iota" and outputs[0].axis == eqn.params["dimension"]:
@@ -189,7 +148,7 @@ class RowFlow:
             if name == "reshape":
                 stride = self._reshaped(eqn, inputs[0], outputs[0])
             outputs = [value._replace(stride=stride) for value in outputs]
-        elif any(value.axis is not None and not _is_uniform(eqn, value.axis) for value in outputs):
+        elif any(value.axis is not None and not is_uniform(eqn, value.axis) for value in outputs):
             raise Coupled("depends on the position of each row")
         return [value._replace(form=form, scale=scale) for value in outputs]
 
@@ -288,13 +247,9 @@ def is_close(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=1e-6)
 
 
-def open_jaxpr(jaxpr: Any) -> Any:
-    return jaxpr if hasattr(jaxpr, "invars") else jaxpr.jaxpr
-
-
 def paired_equations(whole: Any, chunk: Any) -> list[tuple[Any, Any]]:
     """The equations of two jaxprs, which must be wired alike."""
-    whole, chunk = open_jaxpr(whole), open_jaxpr(chunk)
+    whole, chunk = opened(whole), opened(chunk)
     if _wiring(whole) != _wiring(chunk):
         raise Coupled("takes other steps for other numbers of rows")
     return list(zip(whole.eqns, chunk.eqns))
@@ -332,16 +287,6 @@ def _constant(whole: Any, chunk: Any) -> Value:
     return coupled("makes a constant from the number of rows")
 
 
-def _same_parameters(eqn: Any, other: Any) -> bool:
-    def comparable(value: Any) -> Any:
-        if hasattr(value, "eqns"):
-            return closed_fingerprint(value)
-        return None if callable(value) else repr(value)  # NaN differs from itself
-
-    names = eqn.params.keys() - SHAPE_PARAMETERS
-    return all(comparable(eqn.params[name]) == comparable(other.params[name]) for name in names)
-
-
 def _check_exact(values: Sequence[Value]) -> None:
     for value in values:
         if value.form not in (Form.PLAIN, Form.ZERO) or not is_close(value.scale, 1):
@@ -373,13 +318,6 @@ def _index(eqn: Any, inputs: list[Value], output: Value) -> Value:
     raise Coupled("depends on the position of each row")
 
 
-def _is_uniform(eqn: Any, axis: int) -> bool:
-    """Whether an operation that makes a row axis out of none treats every position along it alike."""
-    if eqn.primitive.name == "tile":
-        return eqn.invars[0].aval.shape[axis] == 1
-    return eqn.primitive.name in ("broadcast_in_dim", "iota", "random_bits", "random_split")
-
-
 def _expanded(eqn: Any) -> Any:
     """The plain operations that one of JAX's high-level primitives stands for."""
     try:
@@ -408,36 +346,12 @@ def _check_rows_apart(eqn: Any, other: Any, inputs: list[Value], outputs: list[V
     elif name == "dynamic_update_slice":
         mixed |= inputs[0].axis != inputs[1].axis
     else:
-        mixed |= any(v.axis is not None and v.axis in _mixed_axes(eqn, place) for place, v in enumerate(inputs))
+        for place, value in enumerate(inputs):
+            if (axes := () if value.axis is None else mixed_axes(eqn, place)) is None:
+                raise Coupled(f"applies {name} to its rows, which gdjax cannot follow")
+            mixed |= value.axis in axes
     if mixed:
         raise Coupled(f"applies {name} across rows")
-
-
-def _mixed_axes(eqn: Any, place: int) -> Collection[int]:
-    """The axes of an operand along which the operation moves or combines entries."""
-    name, params, axes = eqn.primitive.name, eqn.params, range(eqn.invars[place].aval.ndim)
-    if name in POINTWISE or name == "slice":  # a slice that keeps an axis's length keeps all of it
-        return ()
-    if name in AXES_PARAMETER:
-        return [axes[axis] for axis in np.ravel(params[AXES_PARAMETER[name]]).astype(int)]
-    if name == "dot_general":
-        return params["dimension_numbers"][0][place]
-    if name == "conv_general_dilated" and place == 0 and params["batch_group_count"] == 1:
-        return params["dimension_numbers"].lhs_spec[1:]
-    if name == "pad":
-        return [axis for axis in axes if any(params["padding_config"][axis])]
-    if name.startswith("reduce_window"):
-        sizes = [params[key] for key in ("window_dimensions", "window_strides", "base_dilation")]
-        return [axis for axis in axes if any(params["padding"][axis]) or any(size[axis] != 1 for size in sizes)]
-    if name == "fft":
-        return axes[-len(params["fft_lengths"]) :]
-    if name == "triangular_solve" and place == 1:
-        return [axes[-2 if params["left_side"] else -1]]
-    if name == "lu_pivots_to_permutation":
-        return axes[-1:]
-    if name in ON_MATRICES or name == "triangular_solve":
-        return axes[-2:]
-    raise Coupled(f"applies {name} to its rows, which gdjax cannot follow")
 
 
 def _indexes_own_rows(eqn: Any, other: Any, inputs: list[Value]) -> bool:

@@ -15,12 +15,13 @@ import numpy as np
 from gdjax.compile.cache import cached
 from gdjax.core.jaxpr import spread
 from gdjax.core.tracing import Code, Traced, trace
+from gdjax.core.unstable import opened
 from gdjax.data.chunks import chunk_sizes
 from gdjax.pytree import PyTree
 from gdjax.run.objective import Outputs
 from gdjax.run.split import Role, Split, part_name
 from gdjax.split.graph import Graph, Operation, has_custom_vjp
-from gdjax.split.row_axis import Coupled, Form, open_jaxpr, pattern_of
+from gdjax.split.row_axis import Coupled, Form, pattern_of
 
 MOST_PASSES = 4  # each repeats the work of those before it
 OUTPUTS = {"aux": "aux", "residuals": "a residual", "buffers": "model state"}  # as errors name them
@@ -249,7 +250,7 @@ class _Cut:
         inputs = {node: nodes[node].aval for node in self.graph.inputs}
         jaxpr = jax.make_jaxpr(self._slopes)(inputs, [nodes[node].aval for node in self.statistics])
         flags = [False] * len(inputs) + [True] * len(self.statistics)
-        curved = dict(zip(self._moving, spread(open_jaxpr(jaxpr), flags)))
+        curved = dict(zip(self._moving, spread(opened(jaxpr), flags)))
         if any(curved.values()):
             # The cotangent is then applied after the pullback, which a custom_vjp may not be linear in.
             is_complex = any(jnp.issubdtype(nodes[node].aval.dtype, jnp.complexfloating) for node in self._moving)

@@ -39,8 +39,8 @@ from gdjax.run.problem import KEY_KIND, Origin, Problem, StaticConfig
 
 def prepare(call: Call, choices: dict[str, np.ndarray], dynamic: Dynamic, traced: bool = True) -> Job:
     call = call._replace(loss=_with_budget(call))
-    origin, call_shapes = _origin_of(call, dynamic)
-    call = call._replace(rule=fitted_to(call_shapes.x, call.rule))
+    origin, call_shapes, rule = _origin_of(call, dynamic)
+    call = call._replace(rule=fitted_to(call_shapes.x, rule))
     evaluating = call_shapes
     if call.loss.eval_args:
         evaluating = dataclasses.replace(call_shapes, args=Args({**call.loss.args, **call.loss.eval_args}, dynamic))
@@ -129,20 +129,22 @@ def _check_supported(problem: Problem) -> None:
         raise ValueError(f"{reason}, which cannot be done with streamed data. Hold the data in memory.")
 
 
-def _origin_of(call: Call, dynamic: Dynamic) -> tuple[Origin, CallShapes]:
+def _origin_of(call: Call, dynamic: Dynamic) -> tuple[Origin, CallShapes, Rule]:
+    """The start, its shapes, and the rule with the constraints traced for those shapes."""
     start, key = call.start, call.start.rngs and jax.ShapeDtypeStruct((), jax.random.key_dtype(KEY_KIND))
     partition, arrays, (x, buffers) = _given_or_drawn(start.params, key, split_start)
     origin = Origin(None, arrays, start.state) if isinstance(arrays, Traced) else Origin(arrays, None, start.state)
+    rule = call.constraints.around(call.rule, partition, x, buffers) if call.constraints else call.rule
     model_state, scheduled = None, _is_scheduled(call)
     if start.model_state is not None or scheduled:
         split = functools.partial(split_model_state, scheduled=scheduled)
         model_state, arrays, more = _given_or_drawn(start.model_state, key, split)
         origin, buffers = origin.replace(model_state=arrays), buffers + more
     if start.state is not None:
-        _check_state(start.state, call.rule, x)
-    if len(partition.roles) >= FEWEST_LEAVES and _can_pack(call, origin):
+        _check_state(start.state, rule, x)
+    if len(partition.roles) >= FEWEST_LEAVES and _can_pack(call._replace(rule=rule), origin):
         partition, x = with_packing(partition, x)
-    return origin, CallShapes(
+    shapes = CallShapes(
         partition=partition,
         x=x,
         buffers=buffers,
@@ -151,6 +153,7 @@ def _origin_of(call: Call, dynamic: Dynamic) -> tuple[Origin, CallShapes]:
         model_state=None if start.model_state is None else model_state,
         takes_batch="val_loss" in call.reporting.signs,
     )
+    return origin, shapes, rule
 
 
 def _given_or_drawn(tree: PyTree, key: Any, split: Callable[[PyTree], Any]) -> tuple[Partition, Any, PyTree]:

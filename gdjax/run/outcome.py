@@ -11,6 +11,7 @@ from jax import Array
 
 from gdjax.pytree import PyTree, all_finite, tree_where
 from gdjax.rules.base import State
+from gdjax.run.feasibility import concluded
 from gdjax.run.history import with_last_values
 from gdjax.run.metrics import measure
 from gdjax.run.packing import unpacked
@@ -26,14 +27,15 @@ class Outcome(NamedTuple):
     values: dict[str, Any]  # "loss", and where there are any "grad_norm", "aux", "val_loss" and the metrics
     kept_step: Any = None
     kept: Best | None = None  # the rest of the run at that step
+    multipliers: Any = None  # as one vector
+    violation: Any = None
 
 
 def needs_final_pass(problem: Problem) -> bool:
     """Whether `finalize` computes anything. If not, it can be applied to parked runs without compiling."""
     config = problem.config
-    return (
-        not problem.knows_loss or config.has_aux or len(config.signs) > 1 or bool(config.keep) or config.check_every > 1
-    )
+    measures = not problem.knows_loss or config.has_aux or len(config.signs) > 1 or problem.constrained
+    return measures or bool(config.keep) or config.check_every > 1
 
 
 def finalize(problem: Problem, run: RunState) -> Outcome:
@@ -49,6 +51,9 @@ def finalize(problem: Problem, run: RunState) -> Outcome:
         finite = (jnp.isfinite(values["loss"]) | bool(config.skip_nonfinite)) & all_finite(run.x)
         status = jnp.where(finite | (status == Status.DIVERGED), status, Status.NONFINITE).astype(jnp.int32)
     outcome = Outcome(x, status, {name: values[name] for name in names})
+    if problem.constrained:
+        status, multipliers, violation = concluded(problem.rule, x, run.memory, status)
+        return outcome._replace(status=status, multipliers=multipliers, violation=violation)
     return outcome if run.best is None else outcome._replace(kept_step=point.step, kept=point._replace(x=None))
 
 
@@ -71,6 +76,8 @@ def reported_names(problem: Problem) -> list[str]:
 
 def last_loss(problem: Problem, outcome: Outcome, run: RunState) -> Any:
     """The loss at the run's last point, even if it reports an earlier one. A noisy run knows only the reported loss."""
+    if problem.constrained:  # its loss may rightly rise by any amount, so it is never judged by that
+        return run.first_loss
     return outcome.values["loss"] if run.best is None or problem.config.noisy else run.loss
 
 
@@ -126,6 +133,8 @@ def assemble(problem: Problem, run: RunState, outcome: Outcome, history: dict[st
         status=outcome.status,
         aux=values.pop("aux", None),
         val_loss=values.pop("val_loss", None),
+        multipliers=problem.rule.conditions.as_listed(outcome.multipliers) if problem.constrained else None,
+        violation=outcome.violation,
         metrics=values,
         state=State(problem.offset + point.step, unpacked(point.memory), partition.residual(outcome.x), point.skipped),
         history=unpacked(history),

@@ -17,6 +17,7 @@ from gdjax.data.sampling import Sampler, fold
 from gdjax.data.source import Streamed, whole
 from gdjax.pytree import PyTree, Record, static
 from gdjax.rules.base import Rule, State
+from gdjax.rules.lagrangian.augmented import AugmentedLagrangian
 from gdjax.run.objective import AccumulatedLoss, Accumulation, BoundLoss, Inputs, Loss
 from gdjax.run.stopping import Criterion, Stationary
 
@@ -115,6 +116,15 @@ class Problem(Record):
     def verifies(self) -> bool:
         """Whether runs pause for the second-order test."""
         return any(isinstance(criterion, Stationary) for criterion in self.stop)
+
+    @property
+    def constrained(self) -> bool:
+        """Whether it has constraints with multipliers."""
+        return isinstance(self.rule, AugmentedLagrangian)
+
+    def subproblem(self, memory: PyTree) -> Problem:
+        """The problem without multipliers that a run with this memory is solving."""
+        return self.replace(rule=self.rule.subproblem(memory)) if isinstance(self.rule, AugmentedLagrangian) else self
 
     @property
     def streamed(self) -> bool:

@@ -73,6 +73,8 @@ class Result(Record):
     history: dict[str, PyTree]
     kept_step: Any = None  # the step that `params` is from, unless `keep` is "last"
     model_state: PyTree = None
+    multipliers: Any = None  # a list like `constraints`, with None for each set
+    violation: Any = None  # the most by which a constraint is broken, in its own units
     remarks: Remarks = static(Remarks())
 
     @property
@@ -109,10 +111,15 @@ class Result(Record):
         if isinstance(self.loss, jax.core.Tracer) or not hasattr(self.loss, "shape") or self.loss.shape:
             return f"Result(loss={self.loss}, status={self.status}, steps={self.steps})"
         status, limits = Status(int(self.status)), self.remarks.limits
-        values = {"loss": self.loss, "grad_norm": self.grad_norm, "val_loss": self.val_loss}
+        values = {
+            "loss": self.loss,
+            "grad_norm": self.grad_norm,
+            "val_loss": self.val_loss,
+            "violation": self.violation,
+        }
         values = {name: v for name, v in values.items() if v is not None and (name != "grad_norm" or not np.isnan(v))}
         shown: dict[str, str] = {}
-        for name, tree in (values | self.metrics | {"params": self.params}).items():
+        for name, tree in (values | self.metrics | {"params": self.params, "multipliers": self.multipliers}).items():
             shown |= _shown(name, tree)
         width, meaning = max(map(len, shown)), limits.get(status.name, MEANINGS[status])
         if status == Status.NONFINITE and self.failure:

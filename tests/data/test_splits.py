@@ -7,10 +7,10 @@ import numpy as np
 import optax
 import pytest
 from flax import linen
-from gdjax.analysis.surface import Surface
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
+from gdjax.analysis.flat_loss import FlatLoss
 from tests.common import key
 
 pytestmark = pytest.mark.usefixtures("lenient")
@@ -163,9 +163,8 @@ WHOLE = {
 
 
 def assert_split_is_exact(loss, params, chunk, data=DATA):
-    value, grad = Surface.of(loss, params, data, {"chunk_size": chunk}).evaluate(
-        np.asarray(ravel_pytree(eqx.filter(params, eqx.is_array))[0])
-    )
+    flat = FlatLoss.of(loss, params, data, {"chunk_size": chunk})
+    value, grad = flat.evaluate(flat.x)
     wanted, slope = eqx.filter_jit(eqx.filter_value_and_grad(loss))(
         jax.tree.map(lambda a: jnp.asarray(a) if isinstance(a, np.ndarray) else a, params), data
     )
@@ -187,7 +186,7 @@ def test_any_size_of_chunk(chunk):
 @pytest.mark.parametrize("name", WHOLE)
 def test_a_loss_that_couples_its_rows_is_not_split(name):
     with pytest.raises(ValueError, match="chunk_size would change its gradient"):
-        Surface.of(WHOLE[name], W, DATA, {"chunk_size": 6}).sheet(ROWS)
+        FlatLoss.of(WHOLE[name], W, DATA, {"chunk_size": 6})
 
 
 class Network(linen.Module):

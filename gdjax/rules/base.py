@@ -167,6 +167,10 @@ class Rule(Record):
         """The memory when the solver makes `x` the next trial, and has measured the Hessian. For rules that search."""
         return self.start(x)
 
+    def restarted(self, x: PyTree, memory: PyTree) -> PyTree:
+        """The memory when the loss has changed a little, and `x` is to be evaluated again. For rules that search."""
+        return self.start(x)
+
     def penalty(self, x: PyTree) -> Any:
         """What the rule adds to the loss at `x`, or None."""
         return None

@@ -79,6 +79,9 @@ class Wrapper(Rule):
     def redirected(self, x: PyTree, memory: PyTree, inverse_diagonal: PyTree) -> PyTree:
         return self.rule.redirected(self.visible(x), memory, self.visible(inverse_diagonal))
 
+    def restarted(self, x: PyTree, memory: PyTree) -> PyTree:
+        return self.rule.restarted(self.visible(x), memory)
+
     def penalty(self, x: PyTree) -> Any:
         return self.rule.penalty(self.visible(x))
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from gdjax.pytree import PyTree, flatten, ratio, tree_norm, tree_sub, unflatten
 from gdjax.rules import GradientDescent, Rule, Tick
+from gdjax.rules.lagrangian.augmented import AugmentedLagrangian
 from gdjax.rules.selection import filled
 from gdjax.run.measure import measure, tested_loss
 from gdjax.run.outcome import Outcome
@@ -43,16 +44,23 @@ def with_implicit_derivative(problem: Problem, first: RunState, outcome: Outcome
     bend = tree_norm(jax.jvp(lambda vector: gradient(whole(vector)), (found,), (ones,))[1]) / tree_norm(ones)
     plain = as_descent(rule, lax.stop_gradient(ratio(1, bend, 1)))
 
-    def residual(vector: Array) -> Array:
-        x = whole(vector)
-        moved, _ = plain.step(x, plain.start(x), gradient(x), Tick(jnp.zeros((), jnp.int32)))
-        return flatten(rule.moving(tree_sub(x, moved)))
+    multipliers = found[:0] if outcome.multipliers is None else outcome.multipliers
+
+    def residual(unknowns: Array) -> Array:
+        x, dual = whole(unknowns[: found.size]), unknowns[found.size :]
+        g = gradient(x)
+        if isinstance(rule, AugmentedLagrangian):
+            g, dual = rule.conditions.optimality(x, g, dual)
+        moved, _ = plain.step(x, plain.start(x), g, Tick(jnp.zeros((), jnp.int32)))
+        return jnp.concatenate([flatten(rule.moving(tree_sub(x, moved))), dual])
 
     def solve(product: Callable[[Array], Array], wanted: Array) -> Array:
         return _solved(product, wanted) * jnp.where(outcome.status >= Status.DIVERGED, jnp.nan, 1).astype(wanted.dtype)
 
-    x = whole(lax.custom_root(residual, found, lambda _, vector: vector, solve))
+    unknowns = lax.custom_root(residual, jnp.concatenate([found, multipliers]), lambda _, vector: vector, solve)
+    x = whole(unknowns[: found.size])
     again = measure(problem, x, first.buffers, [name for name in outcome.values if name != "grad_norm"])
+    outcome = outcome if outcome.multipliers is None else outcome._replace(multipliers=unknowns[found.size :])
     return outcome._replace(x=x, values={name: again.get(name, value) for name, value in outcome.values.items()})
 
 

@@ -38,6 +38,9 @@ class LBFGS(Backtracking):
             super().redirected(x, memory, inverse_diagonal)._replace(model=model, length=jnp.ones_like(memory.length))
         )
 
+    def restarted(self, x: PyTree, memory: Search) -> Search:
+        return self.start(x)._replace(model=memory.model)
+
     def last_pair(self, model: Curvature) -> tuple[Array, Array]:
         return model.row(0)[:2]
 
@@ -58,7 +61,8 @@ class LBFGS(Backtracking):
         # A restart trusts the sizes that parameters have come to, as one far below 1 may be what stalled the search.
         scale = jnp.where(probe.first | (point == 0), size(point), abs(point))
         gradient_step = in_range(scale * ratio(FIRST_MOVE * scale, peak(scale * grad), 1))
-        model = model.remember(curved, probe.s, probe.y, probe.bend, diagonal).forget(restart, gradient_step)
+        forgets = restart & ~(probe.first & jnp.any(model.rho > 0))  # a changed loss may well curve as it did
+        model = model.remember(curved, probe.s, probe.y, probe.bend, diagonal).forget(forgets, gradient_step)
 
         if box is None:
             direction = newton = model.times(grad)

@@ -107,11 +107,13 @@ class Ends(NamedTuple):
     rows: np.ndarray  # of the job
     x: PyTree
     buffers: list[Any]
+    memory: PyTree = None  # the rule's, if it holds multipliers
 
     @classmethod
     def of(cls, runs: JobRuns) -> Ends:
         problem, result = runs.job.problem, runs.result
-        return cls(runs.job, runs.rows, problem.config.partition.trainable(result.params), buffers_of(problem, result))
+        x, memory = problem.config.partition.trainable(result.params), result.state.memory
+        return cls(runs.job, runs.rows, x, buffers_of(problem, result), memory if problem.constrained else None)
 
     @property
     def size(self) -> int:
@@ -130,11 +132,12 @@ class Ends(NamedTuple):
         cost = signature.costs[1] if self.job.problem.data is None else signature.pass_cost
         each = PASSES * cost.scratch + DIRECTION_BYTES * directions * self.size + signature.cohort_bytes
 
-        def at_end(given: tuple[Problem, ...], x: PyTree, buffers: list[Array]) -> PyTree:
-            return function(EndSpace(given[0], x, buffers), *given[1:])
+        def at_end(given: tuple[Problem, ...], x: PyTree, buffers: list[Array], memory: PyTree) -> PyTree:
+            return function(EndSpace(given[0].subproblem(memory), x, buffers), *given[1:])
 
         batch = int(np.clip(BATCH_BYTES // each, 1, LARGEST_BATCH))
-        return map_runs(at_end, self.job, (self._problem, *parts), self.rows, self.x, self.buffers, batch=batch)
+        columns = self.x, self.buffers, self.memory
+        return map_runs(at_end, self.job, (self._problem, *parts), self.rows, *columns, batch=batch)
 
     @property
     def _problem(self) -> Problem:

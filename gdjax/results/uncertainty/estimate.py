@@ -68,6 +68,11 @@ class _GaussNewton(EndSpace):
 
 def estimate(ends: Ends, call: Callable[[], Keywords], reduction: str | None, sandwich: bool, stated: bool) -> Estimate:
     """`call` gives the job's keywords. Unless `reduction` was `stated`, the loss must show it to be right."""
+    if ends.job.problem.constrained:
+        raise ValueError(
+            "Standard errors are not defined here under constraints that have multipliers. Eliminate the constrained "
+            "parameters from the loss, or use a Box."
+        )
     problem, size = ends.job.problem, ends.size
     one_of("reduction", reduction, ("mean", "sum", None))
     if problem.streamed:

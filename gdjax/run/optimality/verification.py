@@ -129,7 +129,7 @@ def _repeated(
 
 
 def _space(problem: Problem, run: RunState) -> Space:
-    return Space(problem, solution(problem, run), run.buffers)
+    return Space(problem.subproblem(run.memory), solution(problem, run), run.buffers)
 
 
 def _candidate(problem: Problem, run: RunState) -> Candidate:

@@ -47,7 +47,8 @@ INSTEAD = {
     "seeds prune search width": "It is a keyword of sweep.",
     "diff": "It is a keyword of minimize.",
 }
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def explains_keywords(function: Callable[P, T]) -> Callable[P, T]:

@@ -133,7 +133,7 @@ def minimize(
         for keyword, value in call.items():
             if swept := first_swept(value, keyword):
                 raise TypeError(f"minimize makes one run, but {keyword} holds {swept!r}. Call sweep instead.")
-        if jax.config.jax_disable_jit and not is_tracing():
+        if jax.config.jax_disable_jit and not is_tracing():  # type: ignore[attr-defined]
             return minimize_eagerly(Call.of(call), execution)
         job = prepared_under(mesh, call, _job_of)
         check_call([call], [job])

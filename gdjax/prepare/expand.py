@@ -258,7 +258,7 @@ def _classified(value: Any, axis: Axis, position: Position, call: Keywords) -> t
             check_indexes(jax.tree.map(lambda leaf: value if leaf is axis else leaf, call[keyword]), name)
         value = as_arrays(value, name)
 
-    def describe(leaf: Any, vectorizes: bool) -> Hashable:
+    def describe(leaf: Any, vectorizes: bool) -> Any:
         if not vectorizes:
             return (type(leaf), leaf) if isinstance(leaf, int | float | str | np.generic) else id(leaf)
         if _is_array(leaf):

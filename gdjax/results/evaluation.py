@@ -84,14 +84,14 @@ def _evaluated(
     buffers += [result.state.count] if holds_schedule(args) else []
     rngs = job.problem.rngs if job and job.problem.config.has_key else None
     key = rngs and jax.ShapeDtypeStruct((), jax.random.key_dtype(KEY_KIND))
-    like = shapes_of(rows_at((x, buffers), 0))
-    shapes = CallShapes(partition, *like, Args(args, dynamic), key, state)
+    like = x_like, buffers_like = shapes_of(rows_at((x, buffers), 0))
+    shapes = CallShapes(partition, x_like, buffers_like, Args(args, dynamic), key, state)
     metric = split_metric(metric_as_aux("to evaluate", function, ranks=False), shapes, shapes_of(data))
     chunk = metric.splits[0].chunk if metric.splits else None
 
     def one(shared: tuple[Loss, PyTree, RngStreams | None], x: PyTree, buffers: list[Array]) -> PyTree:
         metric, data, rngs = shared
-        return metric.value(x, Inputs(buffers, rngs and rngs.key(Purpose.REPORT)), data, chunk)[1]
+        return metric.value(x, Inputs(buffers, rngs.key(Purpose.REPORT) if rngs else None), data, chunk)[1]
 
     jaxpr, chunks = metric.traces[metric.first].code.jaxpr, rows_of(data) // chunk if chunk else 1
     each = Cost().add(jaxpr, [True] * len(jaxpr.invars)).scratch // chunks + tree_bytes(like)

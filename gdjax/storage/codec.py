@@ -132,7 +132,7 @@ class Decoder:
             case "pinned":
                 return pinned("A saved mask", self(value["tree"]))
             case "axis" | "derived":
-                axis = object.__new__(self._swept[kind])
+                axis: Any = object.__new__(self._swept[kind])
                 vars(axis).update({name: self(value[name]) for name in SWEPT_FIELDS[kind]})
                 return axis
             case "record":

@@ -87,7 +87,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "TimeLimit": (stopping.TimeLimit, "seconds"),
     # The states of rules
     "Augmented": (augmented.Augmented, "inner duals anchor"),
-    "Duals": (duals.Duals, "unit multipliers weights raised last recent slack least quiet stalls restoring"),
+    "Duals": (duals.Duals, "unit multipliers weights lowerings last recent slack least quiet stalls restoring"),
     "Average": (stabilizers.Average, "inner point mean"),
     "Curvature": (inverse_hessian.Curvature, "s y rho diagonal head"),
     "Estimate": (prodigy.Estimate, "origin mean square drift progress distance"),

@@ -12,7 +12,7 @@ from gdjax.pytree import PyTree, flatten, ratio, tree_norm, tree_sub, unflatten
 from gdjax.rules import GradientDescent, Rule, Tick
 from gdjax.rules.lagrangian.augmented import AugmentedLagrangian
 from gdjax.rules.selection import filled
-from gdjax.run.measure import measure, tested_loss
+from gdjax.run.metrics import measure, tested_loss
 from gdjax.run.outcome import Outcome
 from gdjax.run.problem import Problem
 from gdjax.run.status import Status

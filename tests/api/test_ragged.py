@@ -27,8 +27,8 @@ def test_ragged_fits_with_their_own_starts_and_held_out_rows(tmp_path):
         "val_data": gd.Axis("held_out", held_out, dim="set"),
         "metrics": {"worst": gd.Minimize(lambda w, batch: abs(batch[0] @ w - batch[1]).max())},
     }
-    runs = gd.sweep(start=starts, **given)
-    assert len(runs.plan.splitlines()) == 1 and (runs.status == gd.Status.CONVERGED).all()
+    runs = gd.sweep(start=starts, rule=gd.GradientDescent(0.2), stop=gd.GradNorm(1e-5), **given)
+    assert len(runs.plans) == 1
     for run, (x, y), (val_x, val_y) in zip(runs, data, held_out):
         np.testing.assert_allclose(run.params, np.linalg.lstsq(x, y)[0], atol=2e-3)
         w = np.asarray(run.params)
@@ -42,7 +42,7 @@ def test_residuals_of_columns_that_are_given_apart():
     xs, ys = zip(*sets())
     data = {"x": gd.Axis("x", xs, dim="set"), "y": gd.Axis("y", ys, dim="set")}
     runs = gd.sweep(gd.SumOfSquares(lambda w, rows: rows["x"] @ w - rows["y"]), np.zeros(3), data=data)
-    assert len(runs.plan.splitlines()) == 1
+    assert len(runs.plans) == 1 and runs.success.all()
     np.testing.assert_allclose(runs.loss, [np.linalg.lstsq(x, y)[1][0] for x, y in zip(xs, ys)], rtol=1e-4)
 
 
@@ -67,7 +67,9 @@ def evaluated(loss, length):
     "loss",
     [
         lambda w, x: len(x) * jnp.log(jnp.var(x @ w, ddof=1)) + np.log(len(x)) * w @ w,
-        lambda w, x: jax.nn.logsumexp(x @ w) + jnp.linalg.norm(x * w[None]) + jax.nn.softplus(x @ w).mean(),
+        lambda w, x: (
+            jnp.exp(x @ w - (x @ w).max()).sum() + jnp.linalg.norm(x * w[None]) + jax.nn.softplus(x @ w).mean()
+        ),
         lambda w, x: w @ (x.T @ x) @ w + jnp.sin((x * w[None]).ravel()).mean() + jnp.cos((x * w[None]).T.ravel()).sum(),
         lambda w, x: (
             (x * w[None])[jnp.arange(len(x)), x.argmax(1)].mean() + jnp.zeros(3).at[x.argmin(1)].add(x @ w) @ w

@@ -26,6 +26,7 @@ from gdjax.run.result import Result
 from gdjax.run.status import Status
 from gdjax.run.stopping import Criterion, GradNorm, LossBelow, Plateau, Reading, Stationary, StepSize, TimeLimit
 from gdjax.search.halving import SuccessiveHalving
+from gdjax.search.hopping import BasinHopping
 from gdjax.search.samplers import LogUniform, Uniform, log_range, random_axes, starts_in_box
 from gdjax.search.strategy import Advance, Population, Strategy
 from gdjax.storage.checkpoint import Checkpoint
@@ -38,6 +39,7 @@ __all__ = [
     "COMPILER_OPTIONS",
     "Advance",
     "Axis",
+    "BasinHopping",
     "Batches",
     "Checkpoint",
     "Criterion",

@@ -104,7 +104,7 @@ def check_traced(execution: Execution) -> None:
 def warn_of_unused_seed(call: Keywords, jobs: Sequence[Job]) -> None:
     swept = isinstance(call["seed"], Axis)
     chosen = len(call["seed"]) > 1 if swept else isinstance(call["seed"], jax.core.Tracer) or np.any(call["seed"] != 0)
-    if chosen and not any(map(_is_random, jobs)):
+    if chosen and call["search"] is None and not any(map(_is_random, jobs)):
         warnings.warn(
             "Nothing is random, so every seed gives the same run. Make the start a function that draws from its key "
             f"with jax.random, use minibatches or has_key=True, or leave out {'seeds' if swept else 'seed'}.",

@@ -18,7 +18,7 @@ from gdjax.api.checks import (
     warn_of_unused_seed,
 )
 from gdjax.api.eager import minimize_eagerly
-from gdjax.api.placement import prepared_under, solo_group, solved_whole
+from gdjax.api.placement import chain_group, prepared_under, solo_group, solved_whole
 from gdjax.api.traced import minimize_traced
 from gdjax.core.unstable import is_tracing
 from gdjax.engine.mesh import without_mesh
@@ -26,7 +26,7 @@ from gdjax.engine.observers import Observer
 from gdjax.prepare.build import prepare
 from gdjax.prepare.call import Call, Execution, Keywords, keywords_of, one_of
 from gdjax.prepare.coordinates import Coordinates
-from gdjax.prepare.expand import first_swept
+from gdjax.prepare.expand import first_swept, jobs_of
 from gdjax.prepare.functions import most_dynamic
 from gdjax.prepare.sources import with_sources
 from gdjax.pytree import PyTree
@@ -36,6 +36,7 @@ from gdjax.rules.base import Rule, State
 from gdjax.run.job import Job
 from gdjax.run.result import Result
 from gdjax.run.stopping import Criterion
+from gdjax.search.hopping import BasinHopping, Chains
 from gdjax.storage.checkpoint import Checkpoint
 
 
@@ -72,6 +73,7 @@ def minimize(
     state: State | None = None,
     key: Array | None = None,
     seed: int = 0,
+    search: BasinHopping | None = None,
     diff: str | None = None,
     progress: bool | None = None,
     callback: Callable[[Any], Any] | Observer | Sequence[Any] | None = None,
@@ -118,6 +120,7 @@ def minimize(
         state: An earlier result's `state`, to continue from its `params`.
         key: Needed whenever anything is random.
         seed: Draws what this seed of a sweep draws.
+        search: A `BasinHopping`, which descends again and again from near the minima found, and reports the lowest.
         diff: How `jax.grad` goes through the run: "unroll" or "implicit".
         progress: Shows or hides the bar. By default a long call shows it in a terminal or notebook.
         callback: A function that is given the work so far, about once a second and at the end, and may end the call
@@ -133,9 +136,11 @@ def minimize(
         for keyword, value in call.items():
             if swept := first_swept(value, keyword):
                 raise TypeError(f"minimize makes one run, but {keyword} holds {swept!r}. Call sweep instead.")
-        if jax.config.jax_disable_jit and not is_tracing():  # type: ignore[attr-defined]
+        if search is not None and is_tracing():
+            raise ValueError("search needs Python between descents, so it cannot be used inside jit, vmap or grad.")
+        if jax.config.jax_disable_jit and not is_tracing() and search is None:  # type: ignore[attr-defined]
             return minimize_eagerly(Call.of(call), execution)
-        job = prepared_under(mesh, call, _job_of)
+        job = prepared_under(mesh, call, _job_of) if search is None else jobs_of(call)[1][0]
         check_call([call], [job])
         warn_of_unused_seed(call, [job])
         if is_tracing() or not job.problem.stop:  # else a criterion may end the run before its schedule ends
@@ -143,8 +148,11 @@ def minimize(
         if is_tracing():
             check_traced(execution)
             return solved_whole(job, lambda job: minimize_traced(job, execution, diff))
-        group, restore = solo_group(job, execution.devices, mesh)
-        executed = execute(Runs, [group], execution, call, Coordinates.of([], [job]), restore=restore)
+        chains = None if search is None else Chains(search, [job])
+        group, restore = (
+            chain_group(chains, job, execution.devices) if chains else solo_group(job, execution.devices, mesh)
+        )
+        executed = execute(Runs, [group], execution, call, Coordinates.of([], [job]), chains, restore)
         if job.problem.stop:
             warn_of_ended_schedules([job], executed.results)
         return executed.deliver()

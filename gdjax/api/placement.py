@@ -17,9 +17,12 @@ from gdjax.engine.group import RunGroup
 from gdjax.engine.workers import Workers
 from gdjax.prepare.call import Keywords, local_devices, with_wrapped_functions
 from gdjax.pytree import PyTree
+from gdjax.results.replay import with_slots
+from gdjax.results.table import one_result
 from gdjax.rules.placement import replicated
 from gdjax.run.job import Job
 from gdjax.run.result import Result
+from gdjax.search.hopping import Chains
 
 
 def solo_group(
@@ -45,6 +48,14 @@ def solo_group(
         return _sharded_like_start(result, job)
 
     return RunGroup(dataclasses.replace(job, problem=problem, origin=origin), workers, None, solo=True), restore
+
+
+def chain_group(
+    chains: Chains, job: Job, devices: tuple[Any, ...] | None
+) -> tuple[RunGroup, Callable[[Result], Result]]:
+    """Like `solo_group`, for a lone chain of descents. It is run as a sweep's would be, on one device."""
+    group = chains.group(job, Workers((devices or local_devices())[:1]), None)
+    return group, lambda columns: one_result(columns.replace(history=with_slots(columns.history, group.slots)), 0, {})
 
 
 def prepared_under(ambient: Mesh | None, call: Keywords, prepare: Callable[[Keywords], Job]) -> Job:

@@ -24,7 +24,8 @@ from gdjax.pytree import PyTree, as_count
 from gdjax.results.execute import execute
 from gdjax.results.runs import Runs
 from gdjax.rules.base import State
-from gdjax.search.strategy import Search, Strategy
+from gdjax.search.hopping import BasinHopping, Chains
+from gdjax.search.strategy import Pruning, Search, Strategy
 from gdjax.storage.checkpoint import Checkpoint
 
 
@@ -61,6 +62,7 @@ def sweep(
     state: State | None = None,
     key: Array | None = None,
     seeds: int | Sequence[int] | None = None,
+    search: BasinHopping | None = None,
     prune: Strategy | None = None,
     width: int | None = None,
     progress: bool | None = None,
@@ -92,6 +94,8 @@ def sweep(
             raise TypeError("sweep schedules its runs from Python, so it cannot be traced. Inside jit, vmap minimize.")
         if not isinstance(prune, Strategy | None):
             raise TypeError(f"prune must be a gd.SuccessiveHalving() or another gd.Strategy, but is {prune!r:.80}.")
+        if prune is not None and search is not None:
+            raise ValueError("A chain of BasinHopping may find its best minimum at any hop, so it cannot be pruned.")
         cells, jobs = jobs_of(call)
         signs = dict(jobs[0].problem.config.signs)
         if any(dict(job.problem.config.signs) != signs for job in jobs):
@@ -107,9 +111,10 @@ def sweep(
             warn_of_ended_schedules(jobs)
         workers = Hosts(jobs).agree(Workers(execution.devices or local_devices()))
         coords = Coordinates.of(cells, jobs)
-        search = None if prune is None else Search(prune, cells, jobs, coords)
-        groups = [RunGroup(job, workers, execution.width, together=search.together if search else 1) for job in jobs]
-        executed = execute(Runs, groups, execution, call, coords, search)
+        acting: Search | None = None if prune is None else Pruning(prune, cells, jobs, coords)
+        acting = acting if search is None else Chains(search, jobs)
+        groups = [(acting.group if acting else RunGroup)(job, workers, execution.width) for job in jobs]
+        executed = execute(Runs, groups, execution, call, coords, acting)
         if may_stop:
             warn_of_ended_schedules(jobs, executed.results)
         return executed.deliver()

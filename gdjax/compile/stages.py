@@ -6,6 +6,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+
 from gdjax.data.sampling import Sampler
 from gdjax.data.source import Streamed
 from gdjax.pytree import PyTree
@@ -15,6 +18,7 @@ from gdjax.run.loop import Loop
 from gdjax.run.objective import Inputs
 from gdjax.run.optimality.verification import next_request, verify
 from gdjax.run.outcome import finalize, last_review_due, needs_final_pass
+from gdjax.run.packing import unpacked
 from gdjax.run.problem import Origin, Problem
 from gdjax.run.step import RunState, begin, review
 
@@ -115,6 +119,18 @@ def _begin(tile: Tile) -> PyTree:
     )
 
 
+def _restart(tile: Tile) -> PyTree:
+    """The runs before step 0 of a new descent from their `point`. What is frozen stays as it is in their `x`."""
+
+    def restart(problem: Problem, run: RunState) -> RunState:
+        # An entry is frozen if not even a gradient of NaN gives it a slope.
+        slope = problem.rule.slope(run.x, jax.tree.map(lambda leaf: jnp.full_like(leaf, jnp.nan), run.x))
+        x = jax.tree.map(lambda slope, new, old: jnp.where(slope == 0, old, new), slope, run.point, run.x)
+        return begin(problem, Origin((unpacked(x), run.buffers), None, None))
+
+    return tile.loop.lift(restart)(tile.loop.problem, tile.run)
+
+
 def _advance(tile: Tile) -> PyTree:
     """The runs, their records, and the number of steps taken."""
     _, clock, until, count, marks = tile.controls
@@ -170,4 +186,4 @@ def _with_totals(tile: Tile, function: Callable[[Tile], PyTree], point: Callable
     return function(tile._replace(loop=dataclasses.replace(tile.loop, problem=problem.replace(data=data))))
 
 
-BEGIN = Stage(_begin)
+BEGIN, RESTART = Stage(_begin), Stage(_restart)

@@ -16,7 +16,7 @@ from gdjax.compile.planning import plan_for
 from gdjax.compile.programs import Programs
 from gdjax.compile.signature import signature_of
 from gdjax.compile.spacing import spacing_of
-from gdjax.compile.stages import Stages, stages_of
+from gdjax.compile.stages import RESTART, Stages, stages_of
 from gdjax.engine.memory import free_memory
 from gdjax.engine.pacing import Pace
 from gdjax.engine.parking import DeviceStore, HostStore, TileSet, tile_sets_of
@@ -76,6 +76,7 @@ class RunGroup:
         self.marks = self.spacing.marks(self.job.budget)
         self.clock, self.status = np.full(runs, -1, np.int32), np.full(runs, RUNNING, np.int32)
         self.suspended, self.finalized = np.zeros(runs, bool), np.zeros(runs, bool)
+        self.restarted = np.zeros(runs, bool)  # whether step 0 is taken from the parked point, and not the job's start
         self.state = (DeviceStore if self.solo else HostStore)(self.signature.run, runs)
         self.records = jax.tree.map(lambda a: np.zeros((runs, len(self.marks), *a.shape), a.dtype), self._record_shapes)
         self.outcomes: HostStore | None = None
@@ -87,10 +88,20 @@ class RunGroup:
             "status": self.status,
             "suspended": self.suspended,
             "finalized": self.finalized,
+            "restarted": self.restarted,
             "run": self.state.columns(),
             "outcome": self.outcomes and self.outcomes.columns(),
             "history": self.records,
         }
+
+    def stored_columns(self) -> dict[str, PyTree]:
+        """What a checkpoint holds."""
+        return self.columns()
+
+    def restart(self) -> None:
+        """Makes every run begin afresh, from the point in its parked state."""
+        self.compiling = [self.programs.compile(RESTART, device) for device in self._resident]
+        self.clock[:], self.status[:], self.restarted[:] = -1, RUNNING, True
 
     def compile(self, copies: dict[Any, Any]) -> None:
         """Starts compiling, and puts shared arrays on the devices. Groups given one `copies` share those arrays."""
@@ -162,6 +173,16 @@ class RunGroup:
     def steps(self) -> np.ndarray:
         return np.asarray(self.state.tree.steps).reshape(-1)
 
+    @property
+    def slots(self) -> int:
+        """Of a whole history. A result with several runs has only those that some run reached."""
+        return len(self.marks)
+
+    @property
+    def limits(self) -> np.ndarray:
+        """For each run, the step at which it was stopped from outside, or else the budget."""
+        return np.where(self.status == RUNNING, self.clock, self.job.budget)
+
     def result(self, halt: int) -> Result:
         """One run's result if the group is `solo`, and else a result whose arrays have one entry a run.
 
@@ -202,7 +223,9 @@ class RunGroup:
 
     def _assembled(self, outcome: Outcome, status: np.ndarray, recorded_steps: np.ndarray | None = None) -> Result:
         problem, run, steps = self.job.problem, self.state.tree, self.steps
-        history = finished_history(self.records, self.marks, steps if recorded_steps is None else recorded_steps)
+        slots = len(self.marks) if self.solo else 1 + np.searchsorted(self.marks, steps.max())
+        records = jax.tree.map(lambda table: table[:, :slots], self.records)
+        history = finished_history(records, self.marks[:slots], steps if recorded_steps is None else recorded_steps)
         if not self.solo:
             return assemble(problem, run, outcome._replace(status=status.astype(np.int32)), history)
         result = assemble(problem, run.replace(steps=steps[0]), outcome, jax.tree.map(lambda a: a[0], history))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 from gdjax.compile.programs import Arguments
-from gdjax.compile.stages import Controls, Stage
+from gdjax.compile.stages import RESTART, Controls, Stage
 from gdjax.engine.group import RunGroup
 from gdjax.engine.pacing import Stopwatch
 from gdjax.engine.parking import TileSet
@@ -52,7 +53,10 @@ class LoadedTiles:
         self._given = list(map(self._own, group.leaves_on(device), group.signature.slots))
         self._stopwatch = Stopwatch(self.programs, group.job, len(tile_set.tiles))
         self._verification: PyTree = None
-        self.run: RunState = self._begun() if clock < 0 else group.state.treedef.unflatten(group.state.take(tile_set))
+        begins = clock < 0 and not group.restarted[tile_set.rows[0]]
+        self.run: RunState = self._begun() if begins else group.state.treedef.unflatten(group.state.take(tile_set))
+        if clock < 0 and not begins:
+            self.run = self.call(RESTART)
 
     @property
     def status(self) -> np.ndarray:
@@ -126,7 +130,9 @@ class LoadedTiles:
         suspect = status != np.asarray(outcome.status)
         if not problem.knows_loss and self.tile_set.unpack(suspect).any():
             # These runs diverged only by their first batch's loss, which may be unusually low.
-            start = yield from LoadedTiles(group, self.tile_set, -1, self.device)._fed_call(stages.finalize)
+            first = copy.copy(self)
+            first.run, first.clock = self._begun(), -1
+            start = yield from first._fed_call(stages.finalize)
             status = np.where(suspect, judged_status(problem, outcome, self.run, start.values["loss"]), status)
         group.outcomes.put(self.tile_set, outcome._replace(status=status))
         self._record_last_points()

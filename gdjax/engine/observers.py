@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -134,10 +135,10 @@ class Callback(Observer):
 
 
 class ProgressBar(Observer):
-    def __init__(self, at_once: bool, share: float) -> None:
-        """`share` is the part of the budgeted steps that is expected to be taken."""
-        self.every, self._share = 0 if at_once else BAR_DELAY, share
-        self._at_once = at_once
+    def __init__(self, at_once: bool, share: float, progress: Callable[[], float | None]) -> None:
+        """It shows `progress`, or if that is None the steps taken, of the `share` of the budgets that is expected."""
+        self.every = 0 if at_once else BAR_DELAY
+        self._at_once, self._share, self._progress = at_once, share, progress
         self._bar: Any = None
 
     def update(self, snapshot: Snapshot) -> None:
@@ -154,6 +155,7 @@ class ProgressBar(Observer):
             live, failed = live + int(group.behind(group.job.budget).sum()), failed + int((~sound).sum())
             if (begun := sound & (group.clock >= 0)).any():
                 best = min(best, np.ravel(group.state.tree.loss)[begun].min())
+        done = done if (progress := self._progress()) is None else math.ceil(progress * total)
         done = total if snapshot.last and not live else min(done, total)
         self._bar = self._bar or tqdm(total=total, initial=done, bar_format=BAR_FORMAT, smoothing=0)
         self._bar.n = done

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
@@ -63,6 +64,12 @@ class HostStore:
     def columns(self) -> PyTree:
         """The tree of host arrays with one entry a run. They are not copies."""
         return self.treedef.unflatten(self.leaves)
+
+    def blank(self) -> HostStore:
+        """Another store of the same shapes."""
+        store = copy.copy(self)
+        store.leaves = [np.zeros(leaf.shape, leaf.dtype) for leaf in self.leaves]
+        return store
 
     def take(self, tile_set: TileSet) -> list[Any]:
         return self._typed([tile_set.pack(leaf, tile_set.rows) for leaf in self.leaves])

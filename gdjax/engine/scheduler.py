@@ -62,6 +62,14 @@ class Scheduler:
                 stack.enter_context(single_threaded_blas())
             yield
 
+    def run(self, limit: Callable[[RunGroup], int], act: Callable[[Sequence[RunGroup]], bool]) -> None:
+        """Advances each group to its `limit` and measures it, for as long as `act` then finds more to do."""
+        while True:
+            reached = self.advance([*map(limit, self.groups)])
+            self.measure(self.groups)
+            if not (reached and act(self.groups)):
+                return
+
     def advance(self, limits: Sequence[int]) -> bool:
         """Advances the runs that are not suspended to `limits`, one for each group. Returns False if it was halted."""
         while True:
@@ -166,12 +174,14 @@ class Scheduler:
 
 
 @undebugged()
-def run_alone(group: RunGroup, measured: bool = True) -> None:
+def run_alone(group: RunGroup, act: Callable[[Sequence[RunGroup]], bool] | None = None, measured: bool = True) -> None:
     """Advances a group to its budget within this process, with nothing to watch or stop it."""
     scheduler = Scheduler([group])
     with scheduler.prepared():
-        scheduler.advance([group.job.budget])
-        scheduler.measure([group] if measured else [])
+        if measured:
+            scheduler.run(lambda group: group.job.budget, act or (lambda _: False))
+        else:
+            scheduler.advance([group.job.budget])
 
 
 def _ready(groups: Sequence[RunGroup]) -> set[RunGroup]:

@@ -45,7 +45,7 @@ KEYWORDS = (
     *("steps", "epochs", "stop", "check_every"),
     *("metrics", "keep", "record_every", "record_params"),
     *("has_aux", "has_key", "model_state", "accumulate", "skip_nonfinite", "drop_last", "grad", "record_aux"),
-    *("state", "key", "seed"),
+    *("state", "key", "seed", "search"),
 )
 DEFAULT_STEPS = 10_000
 
@@ -174,6 +174,7 @@ class StartOptions(NamedTuple):
             "A model_state function": is_function(given["model_state"]),
             "The batch order": data.shuffles,
             "has_key=True": given["has_key"],
+            "The search": given["search"] is not None,
         }
         random = next((name for name, used in uses.items() if used), None)
         if given["key"] is None and random:
@@ -242,6 +243,10 @@ class Reporting(NamedTuple):
                 raise TypeError(f"The metric {name!r} must be a function, but is {metrics[name]!r:.80}.")
         keep = one_of("keep", given["keep"], ("last", "best", *signs))
         kept = None if keep == "last" else ranking_metric(None if keep == "best" else keep, signs)
+        if given["search"] is not None:  # it keeps a history of its own, with the parameters
+            if given["record_every"] is not None:
+                raise ValueError("BasinHopping records a point for each descent, so leave out record_every.")
+            given = given | {"record_every": 0, "record_params": False}
         record_every = _count(given, "record_every", 0)
         for name in ("record_params", "record_aux"):
             if given[name] and record_every == 0:

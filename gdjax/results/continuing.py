@@ -69,6 +69,8 @@ def _continued(
     by_recipe: dict[Recipe, list[tuple[Part, np.ndarray, np.ndarray]]] = {}
     for part, places, rows in table[chosen]._pieces():
         by_recipe.setdefault(part.recipe, []).append((part, places, rows))
+    if any(recipe.call["search"] is not None for recipe in by_recipe):
+        raise ValueError("Chains of BasinHopping go on only from a checkpoint. Or start new ones from their .params.")
     if execution.checkpoint and len(by_recipe) > 1:
         raise ValueError("A checkpoint holds one call, and these runs come from several. Select those of one.")
     seconds, error = table.seconds, None

@@ -64,7 +64,9 @@ def execute(
     jobs, strategy = [group.job for group in groups], search and search.strategy
     scheduler = Scheduler(groups, hosts := Hosts(jobs), execution.started)
     if hosts.size > 1:
-        hosts.require_same({"prune": digests.of_strategy(strategy), "checkpoint": execution.checkpoint is not None})
+        hosts.require_same(
+            {"prune or search": digests.of_strategy(strategy), "checkpoint": execution.checkpoint is not None}
+        )
 
     def table(results: list[Result]) -> Table:
         columns = [_as_columns(result) if group.solo else result for group, result in zip(groups, results)]
@@ -124,22 +126,27 @@ def _watching(execution: Execution, search: Search | None) -> list[Observer]:
     """The user's observers, and the bar if it was asked for or someone is there to see it."""
     seen = bool(sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
     if execution.progress or (seen and execution.progress is None):
-        return [*execution.observers, ProgressBar(bool(execution.progress), search.expected_share if search else 1)]
+        bar = ProgressBar(
+            bool(execution.progress), search.expected_share if search else 1, lambda: search and search.progress
+        )
+        return [*execution.observers, bar]
     return list(execution.observers)
 
 
 def _advance_to_the_end(scheduler: Scheduler, search: Search | None) -> Exception | None:
     """Advances and measures the runs, rung by rung if there is a search. Returns what its strategy raised, if any."""
-    groups = scheduler.groups
-    while True:
-        reached = scheduler.advance([search.limit(group) if search else group.job.budget for group in groups])
-        scheduler.measure(groups)
+    errors: list[Exception] = []
+
+    def act(groups: Sequence[RunGroup]) -> bool:
         try:
-            if not (reached and search and search.act(groups)):
-                return None
+            return search is not None and search.act(groups)
         except Exception as error:
+            errors.append(error)
             scheduler.halt = Status.INTERRUPTED
-            return error
+            return False
+
+    scheduler.run(search.limit if search else lambda group: group.job.budget, act)
+    return errors[0] if errors else None
 
 
 class Signals:

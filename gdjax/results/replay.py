@@ -23,6 +23,7 @@ from gdjax.run.history import Spacing
 from gdjax.run.job import Job
 from gdjax.run.result import Result
 from gdjax.run.status import RUNNING
+from gdjax.search.hopping import Chains
 from gdjax.storage.digests import LIBRARIES, versions
 from gdjax.storage.tables import differing_parts, digests_of
 
@@ -44,9 +45,9 @@ class Part(NamedTuple):
 
     @classmethod
     def of(cls, group: RunGroup, result: Result, job: int, recipe: Recipe) -> Part:
-        problem, limits = group.job.problem, np.where(group.status == RUNNING, group.clock, group.job.budget)
+        problem = group.job.problem
         epoch = problem.config.sampler.steps_per_epoch if problem.config.sampler else int(problem.data is not None)
-        return cls(result, group.plan, group.spacing, limits, None, epoch, len(group.marks), job, recipe)
+        return cls(result, group.plan, group.spacing, group.limits, None, epoch, group.slots, job, recipe)
 
     def in_job(self, rows: Any) -> Any:
         return rows if self.rows is None else self.rows[rows]
@@ -129,18 +130,23 @@ class Recipe:
 def replay(job: Job, part: Part, row: int, record_every: int | None, record_params: bool) -> Result:
     """Run `row` of `part`, alone in a tile of the same width. The result's arrays have a first axis of length 1."""
     problem, spacing = job.problem, part.spacing
-    if record_every is not None or record_params:
+    search = part.recipe.call["search"]
+    if search is not None and record_every is not None:
+        raise ValueError("A chain's history has a point for each descent, so record_every cannot change it.")
+    if search is None and (record_every is not None or record_params):
         asked = {"params": record_params, "aux": "aux" in problem.config.recorded}
         recorded = ("loss", "grad_norm", *list(dict(problem.config.signs))[1:], *filter(asked.get, asked))
         problem = problem.replace(config=dataclasses.replace(problem.config, recorded=recorded))
         spacing = Spacing(as_count("record_every", 1 if record_every is None else record_every))
     job = dataclasses.replace(job.only(part.in_job(row)), problem=problem, seconds=np.inf, budget=int(part.limits[row]))
-    group = RunGroup(job, Workers((jax.local_devices(backend=part.plan.backend)[0],)), part.plan.width)
+    chains = search and Chains(search, [job], last_hop=int(np.isfinite(part.result.history["step"][row]).sum()) - 1)
+    workers = Workers((jax.local_devices(backend=part.plan.backend)[0],))
+    group = (chains.group if chains else RunGroup)(job, workers, part.plan.width)
     known = {name: value for name, value in vars(part.plan).items() if value is not None}  # a file's may lack some
     group.plan, group.spacing = dataclasses.replace(group.plan, **known), spacing
-    run_alone(group)
+    run_alone(group, chains and chains.act)
     result = explained(job, group.state.tree, group.result(RUNNING))
-    return result.replace(history=with_slots(result.history, len(group.marks)))
+    return result.replace(history=with_slots(result.history, group.slots))
 
 
 def with_slots(curves: PyTree, slots: int) -> PyTree:

@@ -23,9 +23,10 @@ from gdjax.results.minima.listing import Minima
 from gdjax.results.replay import replay
 from gdjax.results.saving import load_table, save_table
 from gdjax.results.summary import summary_html, summary_text
-from gdjax.results.table import Table, one_result
+from gdjax.results.table import Table, one_result, rows_at
 from gdjax.results.uncertainty.report import Uncertainty, of_runs
 from gdjax.run.result import Result
+from gdjax.search.hopping import descents_of
 from gdjax.storage.archive import FilePath
 
 if TYPE_CHECKING:
@@ -47,7 +48,8 @@ class Runs(Table):
     ) -> Minima:
         """The distinct minima that the runs settled in, best first. Saddles and unfinished runs are left out.
 
-        Minima that have flat directions, as under a continuous symmetry, are told apart by their loss alone.
+        Minima that have flat directions, as under a continuous symmetry, are told apart by their loss alone. After
+        `BasinHopping`, each descent counts as a run.
 
         >>> import gdjax as gd
         >>> runs = gd.sweep(lambda x: (x * x - 1) ** 2 + x / 4, gd.Axis("start", [-1.5, -0.5, 1.25]))
@@ -62,7 +64,19 @@ class Runs(Table):
             again: For a loaded table, its functions and data, as in `rerun`.
         """
         with jax.enable_x64(self.provenance["x64"]):
-            return find_minima(self, tol, invariant, again)
+            return find_minima(self._descents(), tol, invariant, again)
+
+    def _descents(self) -> Table:
+        """The table with a run for each descent of its chains, if it has any."""
+        if not len(self) or any(part.recipe.call["search"] is None for part in self._parts):
+            return self
+        parts, places = [], []
+        for part, runs, rows in self._pieces():
+            chains, result = descents_of(rows_at(part.result, rows))
+            parts.append(part._replace(result=result, rows=part.in_job(rows[chains]), limits=part.limits[rows[chains]]))
+            places.append(runs[chains])
+        coords = self.coords.take(np.concatenate(places))
+        return dataclasses.replace(self, coords=coords, _parts=parts, _index=np.arange(coords.runs))
 
     @without_mesh()
     def uncertainty(self, *, reduction: str | None = None, sandwich: bool = False, **again: Any) -> Uncertainty:

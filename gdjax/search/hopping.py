@@ -11,17 +11,18 @@ import jax
 import numpy as np
 
 from gdjax.compile.mapping import at_rows
+from gdjax.core.partition import Partition
 from gdjax.engine.group import RunGroup
-from gdjax.prepare.coordinates import Coordinates
-from gdjax.prepare.expand import Cell
+from gdjax.engine.workers import Workers
 from gdjax.pytree import PyTree, Record, as_count, as_number, static, tree_bytes
+from gdjax.rules.base import State
 from gdjax.run.job import Job, dims_of
 from gdjax.run.packing import unpacked
 from gdjax.run.problem import KEY_KIND
 from gdjax.run.result import Result
 from gdjax.run.status import RUNNING, Status
 from gdjax.search.ranking import costs_of
-from gdjax.search.strategy import Search, Strategy
+from gdjax.search.strategy import Search
 from gdjax.storage import schema
 
 LEAVING = 0.6  # the share of hops that should leave their basin; with more, most change too much at once
@@ -43,7 +44,7 @@ class Hop(NamedTuple):
     eps: float  # of the parameters
 
 
-class BasinHopping(Record, Strategy):
+class BasinHopping(Record):
     """Basin hopping (Wales and Doye 1997): perturb a minimum, descend again, and accept by the Metropolis rule.
 
     Pass it as `search=`, with a `key`. Each start becomes a chain, and reports the lowest minimum that it found.
@@ -68,11 +69,12 @@ class BasinHopping(Record, Strategy):
 
     def __post_init__(self) -> None:
         vars(self)["hops"] = as_count("BasinHopping's hops", self.hops, 0)
-        limits = {"step_size": (np.greater, "finite and above 0"), "temperature": (np.greater_equal, "finite, at least 0")}
-        for name, (above, wanted) in limits.items():
-            if (value := vars(self)[name]) is not None:
-                holds = functools.partial(lambda above, v: above(v, 0) & (v < np.inf), above)
-                vars(self)[name] = float(as_number(f"BasinHopping's {name}", value, holds, wanted))
+        if self.step_size is not None:
+            as_number(
+                "BasinHopping's step_size", self.step_size, lambda v: (v > 0) & (v < np.inf), "finite and above 0"
+            )
+        if self.temperature is not None:
+            as_number("BasinHopping's temperature", self.temperature, lambda v: v >= 0, "at least 0")
 
     def next_starts(self, hop: Hop, state: dict[str, Any]) -> np.ndarray:
         """Moves each chain to its new minimum if that is accepted, and returns where the next descents begin."""
@@ -96,7 +98,9 @@ class BasinHopping(Record, Strategy):
         gain = np.maximum(2 / (1 + reversals), LEAST_GAIN)
         adapted = np.minimum(state["step_size"] * np.exp(gain * (LEAVING - left)), state["farthest"])
         # The typical rise is a geometric mean, so that a few huge ones count for little.
-        typical = np.where(np.isnan(state["rise"]), rise, state["rise"] * (rise / state["rise"]) ** np.minimum(gain, 0.5))
+        typical = np.where(
+            np.isnan(state["rise"]), rise, state["rise"] * (rise / state["rise"]) ** np.minimum(gain, 0.5)
+        )
         typical = np.where(left & (rise > 0), typical, state["rise"])
         temperature = TEMPERATURE * typical if self.temperature is None else self.temperature
         accepted = (rise <= 0) | (hop.draws[:, 0] < np.exp(-rise / temperature))
@@ -112,7 +116,9 @@ schema.RECORDS["BasinHopping"] = BasinHopping, "hops step_size temperature"  # s
 class ChainGroup(RunGroup):
     """Runs that descend again and again. Each keeps a copy of its best descent, and a log of them all."""
 
-    hops: int  # set before it is allocated
+    def __init__(self, job: Job, workers: Workers, width: int | None, hops: int) -> None:
+        super().__init__(job, workers, width)
+        self.hops = hops
 
     @property
     def bytes_needed(self) -> tuple[int, int]:
@@ -177,18 +183,17 @@ class ChainGroup(RunGroup):
         self.restart()
 
     def result(self, halt: int) -> Result:
-        return self._of_chains(halt) if self.descents else self._with_log(super().result(halt))
+        """Each chain's best descent, with the steps of all that have ended; or its first, if none has."""
+        return self._of_chains(RunGroup.result(self.best if self.descents else self, halt), halt)
 
     def result_so_far(self) -> Result:
-        return self._of_chains(RUNNING) if self.descents else self._with_log(super().result_so_far())
+        return self.result(RUNNING) if self.descents else self._of_chains(super().result_so_far(), RUNNING)
 
-    def _of_chains(self, halt: int) -> Result:
-        """Each chain's best descent, with the steps of all that have ended."""
-        best = RunGroup.result(self.best, RUNNING)
-        status = best.status if self.descents > self.hops else np.full_like(best.status, halt)
-        return self._with_log(best.replace(status=status, steps=self.log["step"][:, self.descents - 1].astype(int)))
-
-    def _with_log(self, result: Result) -> Result:
+    def _of_chains(self, result: Result, halt: int) -> Result:
+        if self.descents <= self.hops:
+            result = result.replace(status=np.full_like(result.status, halt))
+        if self.descents:
+            result = result.replace(steps=self.log["step"][:, self.descents - 1].astype(int))
         log = jax.tree.map(lambda table: table[:, : max(1, self.descents)], self.log)
         losses = np.where(log["status"] < Status.DIVERGED, log["loss"], np.nan)
         return result.replace(history=unpacked(log) | {"best_loss": np.fmin.accumulate(losses, axis=1)})
@@ -199,16 +204,16 @@ class Chains(Search):
 
     strategy: BasinHopping
 
-    def __init__(self, strategy: BasinHopping, cells: Sequence[Cell], jobs: Sequence[Job], coords: Coordinates) -> None:
-        super().__init__(strategy, cells, jobs, coords)
+    def __init__(self, strategy: Any, jobs: Sequence[Job], last_hop: int | None = None) -> None:
+        if not isinstance(strategy, BasinHopping):
+            raise TypeError(f"search must be a gd.BasinHopping(hops), but is {strategy!r:.80}.")
         if any(job.problem.config.moves_buffers for job in jobs):
             raise ValueError("BasinHopping compares minima of one loss, so no model_state or schedule can change it.")
-        self.saved["until"], self.last_hop = 1.0, strategy.hops
+        super().__init__(strategy, until=1.0)
+        self._last_hop = strategy.hops if last_hop is None else last_hop
 
-    def group(self, *arguments: Any) -> RunGroup:
-        group = ChainGroup(*arguments)
-        group.hops = self.strategy.hops
-        return group
+    def group(self, job: Job, workers: Workers, width: int | None) -> RunGroup:
+        return ChainGroup(job, workers, width, self.strategy.hops)
 
     @property
     def progress(self) -> float:
@@ -216,17 +221,33 @@ class Chains(Search):
 
     def act(self, groups: Sequence[Any]) -> bool:
         saved, number = self.saved, self.saved["rung"]
-        if number > self.last_hop:
+        if number > self._last_hop:
             return False
         states = saved.setdefault("state", [{} for _ in groups])
         for group, state in zip(groups, states):
             points, losses = group.end_descent(number)
-            if number < self.last_hop:
+            if number < self._last_hop:
                 draws = _uniform(*_streams(group.job), np.uint32(number), 1 + points.shape[1])
                 hop = Hop(number, points, losses, np.asarray(draws, float), group.job.problem.config.partition.eps)
                 group.restart_from(self.strategy.next_starts(hop, state))
         saved["rung"] += 1
-        return number < self.last_hop
+        return number < self._last_hop
+
+
+def descents_of(columns: Result) -> tuple[np.ndarray, Result]:
+    """Each descent in the history of some chains, as if it were a run of its own; and the row of its chain."""
+    history, partition = columns.history, Partition.of(columns.params)
+    rows, hops = np.nonzero(np.isfinite(history["step"]))
+    x, buffers = jax.tree.map(lambda a: a[rows, hops], history["params"]), partition.buffers(columns.params)
+    unknown = np.full(len(rows), np.nan)
+    return rows, columns.replace(
+        params=partition.join(x, [buffer[rows] for buffer in buffers]),
+        loss=history["loss"][rows, hops],
+        status=history["status"][rows, hops].astype(np.int32),
+        steps=np.diff(history["step"], prepend=0)[rows, hops].astype(int),
+        state=State(np.zeros(len(rows), np.int32), None, None),
+        **{"grad_norm": unknown, "aux": None, "val_loss": None, "metrics": {}, "history": {}, "kept_step": None},
+    )
 
 
 def _streams(job: Job) -> tuple[np.ndarray, np.ndarray]:

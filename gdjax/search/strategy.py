@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gdjax.engine.group import RunGroup
+from gdjax.engine.workers import Workers
 from gdjax.prepare.coordinates import Coordinates
 from gdjax.prepare.expand import Cell
 from gdjax.pytree import as_number
@@ -125,20 +126,48 @@ class Population:
 
 
 class Search:
-    """A strategy at work on one sweep. A rung is a share of the budget at which it acts."""
+    """Acts on a call's runs at each rung, which is a share of the budget that the chosen runs have all reached.
 
-    def __init__(self, strategy: Strategy, cells: Sequence[Cell], jobs: Sequence[Job], coords: Coordinates) -> None:
-        self.strategy, self._population = strategy, Population(cells, jobs, coords)
-        self.together, self.expected_share = strategy.forecast(self._population)
-        # All that a checkpoint needs besides the runs.
-        self.saved: dict[str, Any] = {"rung": 0, "until": self._share("first", strategy.first), "done": False}
+    Attributes:
+        saved: All that a checkpoint needs of it, besides the runs.
+    """
+
+    expected_share = 1.0  # of the budgeted steps
+
+    def __init__(self, strategy: Any, until: float) -> None:
+        self.strategy = strategy
+        self.saved: dict[str, Any] = {"rung": 0, "until": until, "done": False}
+
+    def group(self, job: Job, workers: Workers, width: int | None) -> RunGroup:
+        raise NotImplementedError
+
+    def act(self, groups: Sequence[RunGroup]) -> bool:
+        """Prepares the runs for the next rung, or returns False if there is none."""
+        raise NotImplementedError
 
     def limit(self, group: RunGroup) -> int:
         """The step that the group's chosen runs go on to."""
         return math.ceil(self.saved["until"] * group.job.budget)
 
+    @property
+    def progress(self) -> float | None:
+        """The share of the work that is done, if the steps taken do not tell."""
+        return None
+
+
+class Pruning(Search):
+    """A `Strategy` at work on one sweep."""
+
+    def __init__(self, strategy: Strategy, cells: Sequence[Cell], jobs: Sequence[Job], coords: Coordinates) -> None:
+        super().__init__(strategy, _share(strategy, "first", strategy.first))
+        self._population = Population(cells, jobs, coords)
+        self._together, self.expected_share = strategy.forecast(self._population)
+
+    def group(self, job: Job, workers: Workers, width: int | None) -> RunGroup:
+        return RunGroup(job, workers, width, together=self._together)
+
     def act(self, groups: Sequence[RunGroup]) -> bool:
-        """Asks the strategy which runs go on, and suspends the others. Returns False once the search is over."""
+        """Asks the strategy which runs go on, and suspends the others."""
         population, saved = self._population, self.saved
         population._groups, population.rung = groups, saved["rung"]
         if saved["done"] or not population.unfinished.any():
@@ -148,7 +177,7 @@ class Search:
         self._check(action, state)
         until = saved["until"]
         if action is not None:
-            until = self._share("until", action.until)
+            until = _share(self.strategy, "until", action.until)
             chosen[action.runs if np.size(action.runs) else []] = True
         repeats = until == saved["until"] and not (chosen & population.waiting).any()
         for group, mask in zip(groups, population._by_group(chosen)):
@@ -164,6 +193,7 @@ class Search:
             if not isinstance(leaf, np.ndarray | np.generic | jax.Array | int | float | str):
                 raise TypeError(f"{name}'s state can hold only arrays, numbers and text, but holds {leaf!r:.80}.")
 
-    def _share(self, name: str, value: float) -> float:
-        what = f"{type(self.strategy).__name__}'s {name}"
-        return float(as_number(what, value, lambda v: (v > 0) & (v <= 1), "a share of the budget: above 0, at most 1"))
+
+def _share(strategy: Strategy, name: str, value: float) -> float:
+    what = f"{type(strategy).__name__}'s {name}"
+    return float(as_number(what, value, lambda v: (v > 0) & (v <= 1), "a share of the budget: above 0, at most 1"))

@@ -114,8 +114,8 @@ class Store(Observer):
 
     def update(self, snapshot: Snapshot) -> None:
         groups = snapshot.scheduler.groups
-        ends_soon = not snapshot.last and not snapshot.scheduler.paused and not any(g.unfinished.any() for g in groups)
-        if self._hosts.rank == 0 and not ends_soon and self._summary(groups, snapshot.last) != self._saved:
+        goes_on = snapshot.scheduler.paused or self._strategy is not None or any(g.unfinished.any() for g in groups)
+        if self._hosts.rank == 0 and (snapshot.last or goes_on) and self._summary(groups, snapshot.last) != self._saved:
             self._save(snapshot)
 
     def _summary(self, groups: Sequence[RunGroup], last: bool) -> list[Any]:
@@ -167,7 +167,9 @@ class Store(Observer):
         """Refuses a checkpoint whose digests show it to be of another problem."""
         jobs, found = [group.job for group in groups], self._found
         budgets = {PRUNED_BUDGET: self._strategy and [job.budget for job in jobs]}
-        expected = self._identity = digests.identity(jobs) | {"prune": digests.of_strategy(self._strategy)} | budgets
+        expected = self._identity = (
+            digests.identity(jobs) | {"prune or search": digests.of_strategy(self._strategy)} | budgets
+        )
         self._traces = {groups[0].plan.backend: digests.other_traces(jobs)}  # each kind of device has its own chunks
         if found is None:
             return

@@ -17,7 +17,7 @@ Arrays = dict[str, np.ndarray]
 def arrays_of(group: RunGroup) -> Arrays:
     """Every array that changes as the runs advance, with one entry a run. They are not copies."""
     # Packing small leaves into a vector is a matter of speed, so the file does not depend on it.
-    leaves = (pair for name, tree in group.columns().items() for pair in named_leaves(unpacked(tree), name))
+    leaves = (pair for name, tree in group.stored_columns().items() for pair in named_leaves(unpacked(tree), name))
     return {name: array for name, array in leaves if array.size}
 
 

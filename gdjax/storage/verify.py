@@ -61,7 +61,8 @@ def differences(group: RunGroup) -> Iterator[str]:
         with np.errstate(all="ignore"):
             if not ParkedPoints(group, rows, run).agree():
                 yield "loss, penalty or constraint"
-            yield from _differences_at_start(group, rows, run)
+            if not group.restarted.any():
+                yield from _differences_at_start(group, rows, run)
 
 
 class ParkedPoints:

@@ -33,6 +33,8 @@ from gdjax.pytree import PyTree
 from gdjax.results.execute import execute
 from gdjax.results.runs import Runs
 from gdjax.rules.base import Rule, State
+from gdjax.rules.lagrangian.conditions import Condition
+from gdjax.rules.prox.term import Constraint
 from gdjax.run.job import Job
 from gdjax.run.result import Result
 from gdjax.run.stopping import Criterion
@@ -55,6 +57,7 @@ def minimize(
     steps: int | None = None,
     epochs: float | None = None,
     stop: Criterion | Sequence[Criterion] | None = None,
+    constraints: Sequence[Condition | Constraint] = (),
     check_every: int | None = None,
     metrics: Mapping[str, Any] | None = None,
     keep: str = "last",
@@ -101,6 +104,7 @@ def minimize(
         epochs: The budget in passes over the data, instead of `steps`.
         stop: A criterion, or a tuple of which any ends the run. `()` uses the whole budget. The default is a
             second-order test that has no units, and none for a noisy run.
+        constraints: A list of `Equal`, `AtMost` and `AtLeast`, and of sets such as `Box`.
         check_every: Steps between looks at `stop` and `keep`. The default is 1, or an epoch with minibatches.
         metrics: Functions like the loss, by name. Wrap one in `Maximize` or `Minimize` to rank by it.
         keep: "last", "best" (by `val_loss` if there is one, else `loss`), or the name of a metric to be best by.

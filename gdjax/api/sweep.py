@@ -44,6 +44,7 @@ def sweep(
     steps: int | Axis | None = None,
     epochs: float | Axis | None = None,
     stop: Any = None,
+    constraints: Any = (),
     check_every: int | Axis | None = None,
     metrics: Mapping[str, Any] | None = None,
     keep: str | Axis = "last",

@@ -19,7 +19,7 @@ from gdjax.data.chunks import rows_of
 from gdjax.data.sampling import SAMPLINGS, Sampler
 from gdjax.data.source import Source
 from gdjax.engine.observers import Observer, observers_of
-from gdjax.prepare.constraints import Constraints
+from gdjax.prepare.constraints import Constraints, with_sets
 from gdjax.pytree import Column, PyTree, as_count, as_number, is_key, one_run
 from gdjax.rules import LBFGS, LevenbergMarquardt
 from gdjax.rules.base import Rule, State
@@ -42,7 +42,7 @@ Keywords: TypeAlias = dict[str, Any]
 KEYWORDS = (
     *("loss", "start", "rule", "args", "eval_args"),
     *("data", "val_data", "batch_size", "sampling", "chunk_size", "reduction"),
-    *("steps", "epochs", "stop", "check_every"),
+    *("steps", "epochs", "stop", "constraints", "check_every"),
     *("metrics", "keep", "record_every", "record_params"),
     *("has_aux", "has_key", "model_state", "accumulate", "skip_nonfinite", "drop_last", "grad", "record_aux"),
     *("state", "key", "seed", "search"),
@@ -278,8 +278,13 @@ class Call(NamedTuple):
     def of(cls, given: Keywords) -> Call:
         loss, rows = LossOptions.of(given), DataOptions.of(given)
         rule, stopping = _rule_of(given["rule"], loss, rows), Stopping.of(given, rows.sampler)
-        call = cls(loss, StartOptions.of(given, rows), rule, rows, stopping, Reporting.of(given))
-        return call._replace(rule=with_budget(rule, call.start.offset + call.budget))
+        rule, constraints = (
+            with_sets(rule, given["constraints"], given["keep"]) if given["constraints"] else (rule, None)
+        )
+        call = cls(
+            loss, StartOptions.of(given, rows), with_reductions(rule), rows, stopping, Reporting.of(given), constraints
+        )
+        return call._replace(rule=with_budget(call.rule, call.start.offset + call.budget))
 
     @property
     def budget(self) -> int:
@@ -406,7 +411,7 @@ def _rule_of(given: Any, loss: LossOptions, rows: DataOptions) -> Rule:
             f"{innermost_name(rule)} compares losses along a line, and with {noise} each step sees another loss. "
             "Use the full batch without noise, or a rule such as Adam, Momentum or Prodigy."
         )
-    return with_reductions(rule)
+    return rule
 
 
 def _rng_streams(words: Any, seed: Any) -> RngStreams:

@@ -116,6 +116,14 @@ class Table:
         return self._column(lambda result: result.success)
 
     @functools.cached_property
+    def multipliers(self) -> list[np.ndarray | None] | None:
+        return self._column(lambda result: result.multipliers)
+
+    @functools.cached_property
+    def violation(self) -> np.ndarray | None:
+        return self._column(lambda result: result.violation)
+
+    @functools.cached_property
     def aux(self) -> PyTree:
         return self._column(lambda result: result.aux)
 

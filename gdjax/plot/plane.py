@@ -23,7 +23,7 @@ from gdjax.results.minima.listing import Minima
 from gdjax.results.runs import Runs
 from gdjax.results.table import require_recorded
 from gdjax.results.vectors import as_vectors, entry_names, floats
-from gdjax.run.measure import measure
+from gdjax.run.metrics import measure
 from gdjax.run.result import Result
 from gdjax.run.status import Status
 from gdjax.run.step import begin

@@ -20,7 +20,7 @@ from gdjax.prepare.call import Call, Keywords, one_of
 from gdjax.prepare.functions import most_dynamic
 from gdjax.pytree import Column, PyTree, flatten, ratio, unflatten
 from gdjax.results.curvature import Curvatures, Ends, EndSpace, curvatures
-from gdjax.run.measure import tested_loss
+from gdjax.run.metrics import tested_loss
 from gdjax.run.objective import Loss
 from gdjax.run.optimality.quadratic import FLAT
 

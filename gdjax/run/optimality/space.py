@@ -12,7 +12,7 @@ from gdjax.core.derivatives import differences, directional_derivative
 from gdjax.pytree import PyTree, flatten, unflatten
 from gdjax.rules.base import Rule
 from gdjax.rules.selection import filled
-from gdjax.run.measure import tested_loss
+from gdjax.run.metrics import tested_loss
 from gdjax.run.objective import Inputs
 from gdjax.run.problem import Problem
 

@@ -67,7 +67,9 @@ class Walk(Record):
     """Walks each line in both senses until the loss rises. A Newton step that promises a gain is shortened instead."""
 
     place: Array  # twice the line's row, and 1 more when going backward
-    length: Array  # 0 before the first along a line
+    # XLA may round one expression differently in each of its uses, so only `place` depends on whether the walk stays.
+    last_place: Array
+    length: Array  # the next, if it does
     noise: Array
     forward_noise: Array
     lowest: Array
@@ -77,8 +79,8 @@ class Walk(Record):
 
     @classmethod
     def empty(cls, like: Array) -> Walk:
-        zero, no = jnp.zeros((), like.dtype), jnp.zeros((), bool)
-        return cls(jnp.zeros((), jnp.int32), zero, zero, zero, jnp.zeros_like(like), zero, no, no)
+        place, zero, no = jnp.zeros((), jnp.int32), jnp.zeros((), like.dtype), jnp.zeros((), bool)
+        return cls(place, place, zero, zero, zero, jnp.zeros_like(like), zero, no, no)
 
     def request(self, space: Space, expansion: Expansion, prediction: Prediction, lines: Lines) -> tuple[Array, Array]:
         """Where the loss is needed next, and how far along its line that is."""
@@ -86,8 +88,8 @@ class Walk(Record):
         shows = root(ratio(16 * prediction.resolution(self.noise), self._row(lines.curvatures), jnp.inf))
         first = jnp.minimum(shows, self._row(lines.first))
         first = jnp.where(self.place == 2 * NEWTON, jnp.maximum(first, 1), first)
-        first = jnp.where((self.place < 2 * NEWTON) | self._shortens(prediction), 1, first)
-        length = jnp.where(self.length > 0, self.length, first)
+        length = jnp.where(self.place == self.last_place, self.length, jnp.where(self._shortens(prediction), 1, first))
+        length = jnp.where(self.place < 2 * NEWTON, 1, length)
         step = jnp.where(self.place == 2 * len(lines.last) - 2, length / (1 + length), length)  # the last ends at 0
         point = expansion.point + jnp.where(self._forward, step, -step) * self._row(lines.directions)
         if space.penalized:  # a step stops at the kink of an L1 penalty (Andrew and Gao 2007)
@@ -118,7 +120,7 @@ class Walk(Record):
         deepest = jnp.where(lower, drop, self.drop)
         found = deepest > resolution
         worth_shortening = (length * prediction.gain > resolution) & (length > GROWTH**-8.0)
-        stays = ~sampling & jnp.where(shortens, ~found & worth_shortening, ~rose & (length < last))
+        stays = ~sampling & jnp.where(shortens, ~found & worth_shortening, ~rose & (length > 0) & (length < last))
 
         end = 2 * len(lines.last)
         places = jnp.arange(end, dtype=jnp.int32)
@@ -127,7 +129,8 @@ class Walk(Record):
         # A lower point along the Newton step may be all that rounding has left, so the other lines are still tried.
         walked = Walk(
             place=jnp.where(stays, self.place, following),
-            length=jnp.where(stays, jnp.where(shortens, length / 4, jnp.minimum(GROWTH * length, last)), 0),
+            last_place=self.place,
+            length=jnp.where(shortens, length / 4, jnp.minimum(GROWTH * length, last)),
             noise=noise,
             forward_noise=error,
             lowest=jnp.where(lower, point, self.lowest),

@@ -167,7 +167,8 @@ def _given_or_drawn(tree: PyTree, key: Any, split: Callable[[PyTree], Any]) -> t
 
 def _check_state(state: State, rule: Rule, x: PyTree) -> None:
     wanted = jax.eval_shape(lambda rule, x: rule.start(x), one_run(rule), x)
-    if jax.tree.map(np.shape, wanted) != jax.tree.map(np.shape, state.memory):
+    shapes = [(jax.tree.structure(tree), [*map(np.shape, jax.tree.leaves(tree))]) for tree in (wanted, state.memory)]
+    if shapes[0] != shapes[1]:  # as trees they would not do, since NNX modules compare by identity
         raise ValueError("state was made by another kind of rule, or for parameters of other shapes.")
 
 

@@ -37,7 +37,8 @@ def explained(job: Job, run: RunState, result: Result) -> Result:
     if not len(failed):
         return result
     run = jax.tree.map(lambda leaf: leaf[failed[0]], run) if np.ndim(result.status) else run
-    failure = _failure(job, *at_rows(job, (job.problem, job.untraced), failed[0]), run)
+    problem, untraced = at_rows(job, (job.problem, job.untraced), failed[0])
+    failure = _failure(job, problem, untraced, run)
     if job.runs > 1:
         return result
     remarks = copy.copy(result.remarks)
@@ -47,13 +48,13 @@ def explained(job: Job, run: RunState, result: Result) -> Result:
 
 def _failure(job: Job, problem: Problem, untraced: Loss | None, run: RunState) -> Failure | None:
     """A noisy run does not look at its gradient, so the fault may lie at its last finite point or at the next."""
-    config, last = problem.config, np.int32(run.steps)
-    problem = jax.tree.map(jnp.asarray, problem)
+    config, last = problem.config, jnp.asarray(run.steps)
+    problem, eager = jax.tree.map(jnp.asarray, problem), jax.config.jax_disable_jit  # type: ignore[attr-defined]
     places = [(run.point, run.buffers, last), (run.x, buffers_at(problem, run, last + 1), last + 1)]
     for x, buffers, step in places[1:] if config.skip_nonfinite else places:
         rows, batch = _batch(job, problem, step)
         arguments = problem, x, buffers, problem.data if batch is None else batch, step
-        evaluate = _loss_and_slope if jax.config.jax_disable_jit else compiled(_loss_and_slope, *arguments)
+        evaluate = _loss_and_slope if eager else compiled(_loss_and_slope, *arguments)
         value, grad = evaluate(*arguments)
         found = {"parameters": _nonfinite(x), "loss": () if np.isfinite(value) else ("",), "gradient": _nonfinite(grad)}
         if cause := next(filter(found.get, found), None):
@@ -81,18 +82,19 @@ def _loss_and_slope(problem: Problem, x: PyTree, buffers: list[Array], batch: Py
     return found.value, problem.rule.slope(x, found.grad)
 
 
-def _batch(job: Job, problem: Problem, step: np.int32) -> tuple[np.ndarray | None, PyTree]:
+def _batch(job: Job, problem: Problem, step: Array) -> tuple[np.ndarray | None, PyTree]:
     """The numbers of a step's rows where they are known, and the rows. Both are None without minibatches."""
-    sampler, count = problem.config.sampler, np.int32(problem.offset) + step
+    sampler, count = problem.config.sampler, problem.offset + step
     if sampler is None:
         return None, None
     size = sampler.short_size if sampler.short_size and sampler.is_short(count) else sampler.batch_size
     if job.source:
         block, _ = job.source.block(job.order, int(count), ahead=False)
-        return None, jax.tree.map(lambda a: a[count % sampler.steps_per_epoch % rows_of(block), :size].copy(), block)
+        index = int(count) % sampler.steps_per_epoch % rows_of(block)
+        return None, jax.tree.map(lambda array: array[index, :size].copy(), block)
     word = jnp.uint32(0) if problem.rngs is None else problem.rngs.order_word()
-    rows = np.asarray(jax.jit(sampler.indices)(word, np.array([count])))[0, :size]
-    return rows, gathered(problem.data, rows)
+    rows = jax.jit(sampler.indices)(word, count[None])[0, :size]
+    return np.asarray(rows), gathered(problem.data, rows)
 
 
 def _nonfinite(x: PyTree) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from jax import Array
 from gdjax.core.tracing import Code, Traced
 from gdjax.data.chunks import over_chunks, rows_at, rows_of, widened
 from gdjax.data.source import Streamed, whole
-from gdjax.pytree import PyTree, Record, real_dtype, static, tree_add_scaled, tree_dot
+from gdjax.pytree import PyTree, Record, Scalar, real_dtype, static, tree_add_scaled, tree_dot
 from gdjax.rules.base import Evaluation, uphill
 from gdjax.run.split import Split, SplitLoss, part_name
 
@@ -37,7 +37,7 @@ class SumOfSquares(Record):
 class Outputs(NamedTuple):
     """What a traced loss returns."""
 
-    value: Array
+    value: Scalar
     aux: PyTree = None
     residuals: list[Array] | None = None  # of a `SumOfSquares`
     buffers: list[Array] | None = None  # if the loss updates any

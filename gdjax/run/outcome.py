@@ -11,6 +11,7 @@ from jax import Array
 
 from gdjax.pytree import PyTree, all_finite, tree_where
 from gdjax.rules.base import State
+from gdjax.rules.lagrangian.augmented import AugmentedLagrangian
 from gdjax.run.feasibility import concluded
 from gdjax.run.history import with_last_values
 from gdjax.run.metrics import measure
@@ -51,7 +52,7 @@ def finalize(problem: Problem, run: RunState) -> Outcome:
         finite = (jnp.isfinite(values["loss"]) | bool(config.skip_nonfinite)) & all_finite(run.x)
         status = jnp.where(finite | (status == Status.DIVERGED), status, Status.NONFINITE).astype(jnp.int32)
     outcome = Outcome(x, status, {name: values[name] for name in names})
-    if problem.constrained:
+    if isinstance(problem.rule, AugmentedLagrangian):
         status, multipliers, violation = concluded(problem.rule, x, run.memory, status)
         return outcome._replace(status=status, multipliers=multipliers, violation=violation)
     return outcome if run.best is None else outcome._replace(kept_step=point.step, kept=point._replace(x=None))
@@ -119,7 +120,7 @@ def buffers_of(problem: Problem, result: Result) -> list[Array]:
 
 
 def assemble(problem: Problem, run: RunState, outcome: Outcome, history: dict[str, PyTree]) -> Result:
-    partition, values = problem.config.partition, dict(outcome.values)
+    partition, rule, values = problem.config.partition, problem.rule, dict(outcome.values)
     history = with_last_values(history, {name: values[name] for name in problem.config.last_only}, run.steps)
     loss: Any = values.pop("loss")
     point = outcome.kept or as_best(problem, run, None, loss)
@@ -133,7 +134,7 @@ def assemble(problem: Problem, run: RunState, outcome: Outcome, history: dict[st
         status=outcome.status,
         aux=values.pop("aux", None),
         val_loss=values.pop("val_loss", None),
-        multipliers=problem.rule.conditions.as_listed(outcome.multipliers) if problem.constrained else None,
+        multipliers=rule.conditions.as_listed(outcome.multipliers) if isinstance(rule, AugmentedLagrangian) else None,
         violation=outcome.violation,
         metrics=values,
         state=State(problem.offset + point.step, unpacked(point.memory), partition.residual(outcome.x), point.skipped),

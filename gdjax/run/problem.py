@@ -15,7 +15,7 @@ from gdjax.core.partition import Partition
 from gdjax.core.tracing import Traced
 from gdjax.data.sampling import Sampler, fold
 from gdjax.data.source import Streamed, whole
-from gdjax.pytree import PyTree, Record, static
+from gdjax.pytree import PyTree, Record, Scalar, static
 from gdjax.rules.base import Rule, State
 from gdjax.rules.lagrangian.augmented import AugmentedLagrangian
 from gdjax.run.objective import AccumulatedLoss, Accumulation, BoundLoss, Inputs, Loss
@@ -94,7 +94,7 @@ class Problem(Record):
     data: PyTree
     val_data: PyTree
     rngs: RngStreams | None
-    offset: Array  # updates made before this call
+    offset: Scalar  # updates made before this call
     config: StaticConfig = static()
 
     @property
@@ -140,7 +140,7 @@ class Problem(Record):
     def batch_shapes(self) -> PyTree:
         """Of a step's rows."""
         sampler = self.config.sampler
-        return whole(Streamed.like(self.data, sampler and sampler.batch_size))
+        return whole(Streamed.like(self.data, sampler.batch_size if sampler else None))
 
     def batch_share(self, step: Array) -> Array:
         """This step's mean batch as a fraction of the data."""

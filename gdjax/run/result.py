@@ -140,7 +140,7 @@ def flat_entries(name: str, tree: PyTree, leading: int) -> dict[str, np.ndarray]
     """Each entry of each leaf, under a name like "norms/w/0". The first `leading` axes are kept."""
     entries = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
-        stem, array = [name, *(jax.tree_util.keystr([key], simple=True) for key in path)], np.asarray(leaf)
+        stem, array = [name, *(jax.tree_util.keystr((key,), simple=True) for key in path)], np.asarray(leaf)
         for index in np.ndindex(array.shape[leading:]):
             entries["/".join([*stem, *map(str, index)])] = array[(..., *index)]
     return entries

@@ -18,6 +18,7 @@ from gdjax.core.tracing import Traced
 from gdjax.data.source import Totals
 from gdjax.pytree import PyTree, Record, all_finite, tree_norm, tree_sub, tree_where
 from gdjax.rules.base import Evaluation, Tick, restored
+from gdjax.rules.lagrangian.augmented import AugmentedLagrangian
 from gdjax.run.feasibility import permitted
 from gdjax.run.masking import updated_if
 from gdjax.run.metrics import MEASURED, gradient_sizes, measure, ranking_metric, with_penalty
@@ -243,7 +244,7 @@ def review(problem: Problem, run: RunState, due: Array) -> RunState:
             run = run.replace(trigger=(trigger := tree_where(due, checked, trigger)))
         pauses = due & (status == RUNNING) & fires(trigger, run.steps, values["grad_norm"])
         status = jnp.where(running & (status == Status.STALLED), HALTED, jnp.where(pauses, PAUSED, status))
-    if problem.constrained:
+    if isinstance(problem.rule, AugmentedLagrangian):
         status = permitted(problem.rule, run, status, stuck)
     return run.replace(status=status.astype(jnp.int32), stop_state=tree_where(due, stop_state, run.stop_state))
 

@@ -14,16 +14,14 @@ import numpy as np
 
 from gdjax.engine.group import RunGroup
 from gdjax.engine.hosts import Hosts
-from gdjax.engine.loaded import LoadedTiles
 from gdjax.engine.observers import Observer, Snapshot
 from gdjax.run.result import Result
-from gdjax.storage import archive, columns, digests, format1, schema, verify
-from gdjax.storage.budget import is_futile
+from gdjax.storage import archive, digests, format1, restoring, schema, verify
 from gdjax.storage.codec import Encoder
 from gdjax.storage.folder import Folder
 
 FIRST_SECONDS, SECONDS, TIME_SHARE = 1.0, 10.0, 0.05  # the first write is early, so that `load` soon has a table
-PRUNED_BUDGET = "budget (which pruning depends on)"
+PRUNED_BUDGET, STRATEGY = "budget (which pruning depends on)", "prune or search"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,10 +60,10 @@ class Store(Observer):
         self.every = FIRST_SECONDS if checkpoint.every is None else checkpoint.every
         self._saved: list[Any] = []  # a summary of what the folder holds
         self._failed = False
-        self._found: dict[str, Any] | None = None
-        self._identity: dict[str, Any] = {}
-        self._traces: dict[str, str] = {}
-        self._needs_verifying = False  # whether only evaluating the loss can tell if the problem is the same
+        self._found: dict[str, Any] | None = None  # in the folder, until it is restored
+        self._matches: list[list[restoring.Match]] = []  # for each group
+        self._about: dict[str, Any] = {}  # the digests of this call
+        self._fingerprints: list[np.ndarray] = []
 
     def close(self) -> None:
         self._folder.unlock()
@@ -84,33 +82,41 @@ class Store(Observer):
         )
         if found is None:
             return
-        for group, stored in zip(groups, found["groups"], strict=True):
-            group.spacing = stored["spacing"]
-            if not self._upgraded and not group.workers.sharded and stored["solo"] == group.solo:
-                plan = schema.plan_from(stored["plan"])
-                if plan.backend == group.plan.backend and None not in vars(plan).values():
-                    group.plan = plan
+        for group, matches in zip(groups, self._matches):
+            if matches:
+                stored = matches[-1].stored
+                group.spacing = stored["spacing"]
+                if not self._upgraded and not group.workers.sharded and stored["solo"] == group.solo:
+                    plan = schema.plan_from(stored["plan"])
+                    if plan.backend == group.plan.backend and None not in vars(plan).values():
+                        group.plan = plan
         self._search.update(found["search"])
 
     def restore(self, groups: Sequence[RunGroup]) -> None:
         """Restores the runs' saved state."""
-        if self._found is None:
+        if (found := self._found) is None:
             return
+        new_metrics = [name for name in self._about["metrics"] if name not in found.get("metrics", [name])]
+        measured = not self._upgraded and not new_metrics
         with self._hosts.failing_together():
-            for group, stored in zip(groups, self._found["groups"]):
-                self._restore(group, stored, self._found["format"])
-            for group in groups if self._needs_verifying else ():
+            for group, matches in zip(groups, self._matches):
+                try:
+                    for match in matches:
+                        restoring.restore(group, match, found["format"], measured, new_metrics)
+                except ValueError as error:
+                    raise self._refusal([f"state ({error})"]) from error
+            for group in groups if self._needs_verifying(groups, found) else ():
                 if part := next(verify.differences(group), None):
                     raise self._refusal([part])
-            self._check_budgets(groups, [stored["budget"] for stored in self._found["groups"]])
-            if self._found["format"] == 1:
+            self._check_budgets(groups)
+            if found["format"] == 1:
                 self._lock()
                 if not self._folder.has_format_1:
                     raise self._folder.in_use()
-        self._saved = self._summary(groups, last=True)
-        for group in groups if self._upgraded else ():
+        self._saved = [] if new_metrics else self._summary(groups, last=True)
+        for group in () if measured else groups:
             group.finalized[:] = False
-        self._found = None
+        self._found, self._matches = None, []
 
     def update(self, snapshot: Snapshot) -> None:
         groups = snapshot.scheduler.groups
@@ -126,15 +132,10 @@ class Store(Observer):
     def _save(self, snapshot: Snapshot) -> None:
         """If saving fails the call goes on: its work is still in memory, and a later write may succeed."""
         began, groups = time.monotonic(), snapshot.scheduler.groups
-        contents: dict[str, Any] = {
-            "write": uuid.uuid4().hex,
-            "versions": digests.versions(),
-            "problem": self._identity,
-        }
         try:
-            table = self._encode_table(snapshot.results(), {"format": archive.FORMAT, "parts": self._identity})
-            contents |= {"traces": self._traces, "search": self._search, "groups": [*map(_group, groups)]}
-            self._folder.write(contents, *table)
+            table = self._encode_table(snapshot.results(), {"format": archive.FORMAT, "parts": self._about["problem"]})
+            contents = {"search": self._search, "groups": [*map(_stored, groups, self._fingerprints)]}
+            self._folder.write({"write": uuid.uuid4().hex} | self._about | contents, *table)
         except (OSError, MemoryError) as error:
             if not self._failed:
                 warnings.warn(
@@ -164,54 +165,54 @@ class Store(Observer):
                 raise
 
     def _identify(self, groups: Sequence[RunGroup]) -> None:
-        """Refuses a checkpoint whose digests show it to be of another problem."""
+        """Finds the stored runs in the groups, or refuses a checkpoint that is of another problem."""
         jobs, found = [group.job for group in groups], self._found
-        budgets = {PRUNED_BUDGET: self._strategy and [job.budget for job in jobs]}
-        expected = self._identity = (
-            digests.identity(jobs) | {"prune or search": digests.of_strategy(self._strategy)} | budgets
-        )
-        self._traces = {groups[0].plan.backend: digests.other_traces(jobs)}  # each kind of device has its own chunks
+        parts, budgets = digests.parts_of(jobs), {PRUNED_BUDGET: self._strategy and [job.budget for job in jobs]}
+        expected = digests.part_digests(parts) | {STRATEGY: digests.of_strategy(self._strategy)} | budgets
+        traces = {groups[0].plan.backend: digests.other_traces(jobs)}  # each kind of device has its own chunks
+        metrics = digests.metric_digests(parts)
+        self._about = {"versions": digests.versions(), "problem": expected, "traces": traces, "metrics": metrics}
+        self._fingerprints = [*map(digests.fingerprints, jobs, parts)]
         if found is None:
             return
-        if len(found["groups"]) != len(jobs):
-            raise self._refusal(["axes"])
         if found["format"] == 1:
             expected = format1.identity(jobs) | {"prune": format1.pruning_text(self._strategy)} | budgets
-        different = [name for name, value in expected.items() if found["problem"].get(name) != value]
         forgiven = digests.TRACED if found["versions"] != digests.versions() else ()
-        if refused := [name for name in different if name not in forgiven]:
+        refused = [name for name in expected if found["problem"].get(name) != expected[name] and name not in forgiven]
+        if len(found["groups"]) != len(jobs):
+            refused = ["axes"]
+        if not refused:
+            self._matches = [[restoring.whole(job, stored)] for job, stored in zip(jobs, found["groups"])]
+        elif self._may_grow(found) and (matches := restoring.grown(jobs, self._fingerprints, found["groups"])):
+            self._matches = matches
+        else:
             raise self._refusal(refused)
-        opaque = any("pure_callback" in group.signature.user_primitives for group in groups)
-        retraced = any(found.get("traces", {}).get(name, value) != value for name, value in self._traces.items())
-        self._needs_verifying = bool(different) or found["format"] == 1 or opaque or retraced
 
-    def _restore(self, group: RunGroup, stored: dict[str, Any], format: int) -> None:
-        if format == 1:  # what it lacks starts afresh
-            for tile_set in group.tile_sets(np.arange(group.job.runs)):
-                group.state.put(tile_set, LoadedTiles(group, tile_set, -1, group.workers.lanes[0]).run)
-            group.state.leaves = [np.array(leaf) for leaf in group.state.leaves]
-        arrays = columns.arrays_of(group)
-        try:
-            if format == 1:
-                saved = format1.named_arrays(group.job, group.signature.run, group.records, stored["arrays"])
-                columns.fill(group.job, *format1.in_common(arrays, saved), format1.row_dims(group.job))
-            elif self._upgraded:
-                saved = columns.without_outcome(stored["arrays"])
-                columns.fill(group.job, columns.without_outcome(arrays), saved, stored["dims"])
-            else:
-                columns.fill(group.job, arrays, stored["arrays"], stored["dims"])
-        except ValueError as error:
-            raise self._refusal([f"state ({error})"]) from error
+    def _may_grow(self, found: dict[str, Any]) -> bool:
+        """Whether this call could add runs and metrics to those found. A strategy's choices depend on all the runs."""
+        if self._upgraded or self._strategy is not None or found["problem"][STRATEGY] != digests.of_strategy(None):
+            return False
+        return all(set(forms) <= set(self._about["metrics"].get(name, ())) for name, forms in found["metrics"].items())
 
-    def _check_budgets(self, groups: Sequence[RunGroup], before: Sequence[int]) -> None:
+    def _needs_verifying(self, groups: Sequence[RunGroup], found: dict[str, Any]) -> bool:
+        """Whether only evaluating the loss can tell if the problem is the same."""
+        if found["format"] == 1 or any("pure_callback" in group.signature.user_primitives for group in groups):
+            return True
+        [(backend, traces)] = self._about["traces"].items()
+        forgiven = [name for name in digests.TRACED if found["problem"][name] != self._about["problem"][name]]
+        retraced = not set(found["traces"].get(backend, ())) <= set(traces)
+        return retraced or (bool(forgiven) and found["versions"] != digests.versions())
+
+    def _check_budgets(self, groups: Sequence[RunGroup]) -> None:
         for group in groups:
             if (reached := int(np.max(group.state.tree.steps))) > group.job.budget:
                 raise ValueError(
                     f"The checkpoint in {self._folder.path} is at step {reached:,}, past this call's budget of "
                     f"{group.job.budget:,}. Raise the budget, or use another folder."
                 )
-        raised = [(f, budget) for f, budget in zip(groups, before) if f.job.budget > budget and f.unfinished.any()]
-        if raised and all(is_futile(group) for group, _ in raised):
+        before = [matches[-1].stored["budget"] if matches else 0 for matches in self._matches]
+        raised = [(g, budget) for g, budget in zip(groups, before) if g.job.budget > budget and g.unfinished.any()]
+        if raised and all(restoring.is_futile(group) for group, _ in raised):
             raise ValueError(
                 f"The checkpoint in {self._folder.path} had a budget of {raised[0][1]:,} steps, and its schedule holds "
                 "the learning rate at 0 from there on, so a larger budget would change nothing. Use a longer schedule "
@@ -221,10 +222,12 @@ class Store(Observer):
     def _refusal(self, parts: Iterable[str]) -> ValueError:
         return ValueError(
             f"The checkpoint in {self._folder.path} is of another problem: it differs in its {', '.join(parts)}. "
-            "It was left as it is. Make the same call as before, or use another folder."
+            "It was left as it is. Make the same call as before, or one that only adds runs or metrics to it, "
+            "or use another folder."
         )
 
 
-def _group(group: RunGroup) -> dict[str, Any]:
+def _stored(group: RunGroup, fingerprints: np.ndarray) -> dict[str, Any]:
     layout = {"plan": schema.stored_plan(group.plan), "solo": group.solo, "spacing": group.spacing}
-    return layout | {"budget": group.job.budget, "dims": list(group.job.places), "arrays": columns.arrays_of(group)}
+    runs = {"dims": list(group.job.places), "fingerprints": fingerprints, "arrays": restoring.arrays_of(group)}
+    return layout | runs | {"budget": group.job.budget}

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ from gdjax.run.job import Job
 from gdjax.storage import schema
 
 ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+NUMBER = np.ndarray | np.number | int | float
 LIBRARIES = ("gdjax", "jax", "jaxlib", "numpy", "optax")
 # The parts whose digests can change with those libraries, although the problem does not.
 TRACED = ("loss", "metrics", "start function", "rule's code", "chunk_size")
@@ -32,14 +33,55 @@ def versions() -> dict[str, str]:
 
 def identity(jobs: Sequence[Job]) -> dict[str, str]:
     """A digest for each part of the problem, so that a refusal can say which one differs. The budget is left out."""
+    return part_digests(parts_of(jobs))
+
+
+def parts_of(jobs: Sequence[Job]) -> list[dict[str, Any]]:
+    """What defines each job, by the names of the arguments. Streamed data is read through once for it."""
     streamed = functools.cache(_streamed_digests)
-    parts = [_parts(job, streamed(job.source, job.pass_order) if job.source else job.problem.data) for job in jobs]
+    return [_parts(job, streamed(job.source, job.pass_order) if job.source else job.problem.data) for job in jobs]
+
+
+def part_digests(parts: Sequence[dict[str, Any]]) -> dict[str, str]:
     return {name: digest([part[name] for part in parts]) for name in parts[0]}
 
 
-def other_traces(jobs: Sequence[Job]) -> str:
-    """A digest of the loss on every shape of batch that it meets. `identity` covers the first."""
-    return digest([[ADDRESS.sub("", repr(t.code)) for t in job.problem.loss.traces.values()] for job in jobs])
+def fingerprints(job: Job, parts: dict[str, Any]) -> np.ndarray:
+    """A 64-bit hash of each run's own problem, whatever other runs there are. Its metrics are left out.
+
+    It is a sum over the numbers in the problem, so it does not matter which of them come from an axis.
+    """
+    recorded = sorted(set(job.problem.config.recorded) - job.problem.metrics.keys())
+    own = parts | {
+        "axes": None,
+        "metrics": None,
+        "metrics' names or signs": None,
+        "history": (recorded, job.record_every),
+    }
+    leaves, treedef = jax.tree.flatten(own)
+    numbers = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Column | jax.Array | NUMBER)}
+    outline = digest(treedef.unflatten("a number" if place in numbers else leaf for place, leaf in enumerate(leaves)))
+    total = np.full(job.runs, int(outline[:16], 16), np.uint64)
+    for place, leaf in numbers.items():
+        if isinstance(leaf, Column):
+            used, of_run = np.unique(leaf.index[job.places[leaf.dim]], return_inverse=True)
+            total += _hashes(place, _canonical(leaf.values), used)[of_run]
+        else:
+            total += _hashes(place, _canonical(leaf)[None], [0])
+    return total
+
+
+def metric_digests(parts: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
+    """For each metric, a digest of each form that it has among the jobs."""
+    signs = parts[0]["metrics' names or signs"]
+    return {
+        name: sorted({digest((part["metrics"][name], signs[name])) for part in parts}) for name in parts[0]["metrics"]
+    }
+
+
+def other_traces(jobs: Sequence[Job]) -> list[str]:
+    """Digests of the loss on every shape of batch that it meets. `identity` covers the first."""
+    return sorted({digest([ADDRESS.sub("", repr(t.code)) for t in job.problem.loss.traces.values()]) for job in jobs})
 
 
 def of_strategy(strategy: object) -> str:
@@ -101,6 +143,23 @@ def _parts(job: Job, data: PyTree) -> dict[str, Any]:
         "chunk_size": config.chunk,
         "history": (sorted(config.recorded), job.record_every),
     }
+
+
+def _canonical(value: Any) -> np.ndarray:
+    """As a run is given it."""
+    array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+
+
+def _hashes(place: int, values: np.ndarray, rows: Iterable[int]) -> np.ndarray:
+    start = hashlib.sha256(f"{place}{values.dtype}{values.shape[1:]}".encode())
+
+    def of_row(row: int) -> bytes:
+        found = start.copy()
+        found.update(raw_bytes(values[row]))
+        return found.digest()[:8]
+
+    return np.frombuffer(b"".join(map(of_row, rows)), "<u8")
 
 
 def _streamed_digests(source: Source, order: Order) -> PyTree:

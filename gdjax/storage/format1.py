@@ -22,8 +22,8 @@ from gdjax.pytree import Column, PyTree, Record, is_key
 from gdjax.run.job import Job
 from gdjax.run.packing import Packed
 from gdjax.storage import schema
-from gdjax.storage.columns import Arrays
 from gdjax.storage.digests import ADDRESS, raw_bytes, step_options, streamed_rows
+from gdjax.storage.schema import Arrays
 
 MARKS = {"clock": "clock", "status": "status", "pruned": "suspended", "concluded": "finalized"}
 SPACING = ("stride", "density")

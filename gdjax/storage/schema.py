@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from gdjax import rules
 from gdjax.compile.plan import Plan
@@ -17,6 +18,8 @@ from gdjax.rules.line_search import backtracking, inverse_hessian
 from gdjax.rules.trust_region import model, newton
 from gdjax.run import history, objective, outcome, plateau, result, step, stopping
 from gdjax.storage.archive import Mismatch
+
+Arrays = dict[str, np.ndarray]  # by their stored names
 
 # For each tag: its class, and the fields that it was first stored with, in the order that they had then.
 # If a field is renamed, write "stored=attribute". A new field is not listed, and needs a default.

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gdjax as gd
+from gdjax.engine.loaded import LoadedTiles
 from tests.common import assert_same_bits, finished, key, python, quadratic, regression, squares
 from tests.engine import long_sweep
 
@@ -84,6 +85,39 @@ def test_another_model_state_is_refused(tmp_path):
     assert solve(np.float32(0)).model_state == gd.load(tmp_path)[0].model_state
     with pytest.raises(ValueError, match="differs in its model_state"):
         solve(np.float32(1))
+
+
+def test_a_study_grows_and_makes_only_its_new_runs(tmp_path, monkeypatch):
+    def study(rates, seeds=None, rules=("sgd",), **options):
+        lr = gd.Axis("lr", rates)
+        rule = gd.Axis("rule", {name: {"sgd": gd.Momentum, "adam": gd.Adam}[name](lr) for name in rules})
+        return gd.sweep(**CALL | {"rule": rule, "key": key(), "record_every": 5} | options, seeds=seeds)
+
+    begun, begin = [], LoadedTiles._begun
+    monkeypatch.setattr(LoadedTiles, "_begun", lambda self: begun.append(len(set(self.tile_set.rows))) or begin(self))
+    size = {"size": lambda w, batch: abs(w).sum()}
+    calls = [([0.03, 0.01],), ([0.01, 0.02, 0.03], 2), ([0.01, 0.02, 0.03], 2, ("adam", "sgd"))]
+    before = study(*calls[0], checkpoint=tmp_path)
+    for call, options in [(calls[1], {}), (calls[2], {"metrics": size})]:
+        begun.clear()
+        runs = study(*call, checkpoint=tmp_path, **options)
+        assert sum(begun) == len(runs) - len(before)
+        for old in before:
+            [new] = runs.sel(**{"seed": 0} | old.coords)
+            assert_same_bits((new.params, new.state, new.history["loss"]), (old.params, old.state, old.history["loss"]))
+        whole, before = study(*call, **options), runs
+        for name in ("params", "loss", "status"):
+            np.testing.assert_allclose(getattr(runs, name), getattr(whole, name), rtol=1e-4, atol=1e-6)
+    np.testing.assert_allclose(gd.load(tmp_path).metrics["size"], abs(runs.params).sum(axis=1), rtol=1e-5)
+    assert (np.isnan(runs.history["size"]).all(axis=1) == (runs["rule"] == "sgd")).all()
+
+    held, other = contents(tmp_path), {"size": lambda w, batch: abs(w).max()}
+    refused = [([0.01, 0.02, 0.04, 0.05], {}), ([0.01, 0.02, 0.03], {"metrics": other})]
+    refused += [([0.01, 0.02, 0.03, 0.04], change) for change in ({"data": regression(seed=1)}, {"key": key(1)})]
+    for rates, change in refused:
+        with pytest.raises(ValueError, match="another problem"):
+            study(rates, *calls[2][1:], checkpoint=tmp_path, **{"metrics": size} | change)
+    assert contents(tmp_path) == held
 
 
 def test_pruning_fixes_the_budget(tmp_path):

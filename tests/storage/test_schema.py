@@ -13,7 +13,7 @@ import pytest
 import gdjax as gd
 from gdjax.pytree import Record
 from gdjax.rules.prox.term import Term
-from gdjax.storage import columns, digests, schema
+from gdjax.storage import digests, restoring, schema
 from tests.common import ROOT, quadratic
 from tests.engine.test_checkpoint import stored_call
 
@@ -146,12 +146,12 @@ def test_a_plan_from_another_release_is_no_obstacle(change, tmp_path, monkeypatc
     ],
 )
 def test_arrays_must_fit_exactly(change, message, tmp_path, monkeypatch):
-    def arrays_of(group, original=columns.arrays_of):
+    def arrays_of(group, original=restoring.arrays_of):
         change(arrays := original(group))
         return arrays
 
     with monkeypatch.context() as patch:
-        patch.setattr(columns, "arrays_of", arrays_of)
+        patch.setattr(restoring, "arrays_of", arrays_of)
         call(steps=5, checkpoint=tmp_path)
     with pytest.raises(ValueError, match=message):
         call(steps=9, checkpoint=tmp_path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,7 +59,7 @@ def colours(count: int, graded: bool) -> list[Any]:
 
 
 def thinned(count: int, most: int) -> range:
-    return range(0, count, -(-count // most) or 1)
+    return range(0, count, math.ceil(count / most) or 1)
 
 
 def label_ticks(axis: Any, labels: Sequence[Any] | np.ndarray, slant: bool = False) -> None:

@@ -43,7 +43,8 @@ def curves(
     one_of("x", x, ("step",) if isinstance(runs, Result) else ("step", "epoch"))
     if metric == "params":
         raise ValueError("curves draws numbers. For the parameters' path, use gd.plot.paths.")
-    beside, metric, heading = ["val_loss"] * (metric is None), metric or "loss", None
+    beside = ["val_loss"] if metric is None else []
+    metric, heading = metric or "loss", None
     if isinstance(runs, Result):
         shown = [metric, *(name for name in beside if name in runs.history)]
         lines_of = {

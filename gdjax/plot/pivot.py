@@ -80,4 +80,5 @@ def line_label(coords: Coordinates, run: int, names: Sequence[str]) -> str:
 
 def value_label(runs: Runs, metric: str | None, shown: Sequence[str], over: Names) -> str:
     hidden = others(runs.coords, shown, over)
-    return literal((metric or ranking_metric(None, runs.signs)) + f", at the best {', '.join(hidden)}" * bool(hidden))
+    name = metric or ranking_metric(None, runs.signs)
+    return literal(f"{name}, at the best {', '.join(hidden)}" if hidden else name)

@@ -180,7 +180,7 @@ class Axis(Swept):
         return all(map(_is_label, self.entries)) and self.entries == self.labels.tolist()
 
     def __repr__(self) -> str:
-        return f"Axis({self.name!r}, {len(self):,} value{'s' * (len(self) != 1)})"
+        return f"Axis({self.name!r}, {len(self):,} value{'' if len(self) == 1 else 's'})"
 
 
 def _as_stack(name: str, values: Any) -> Any:

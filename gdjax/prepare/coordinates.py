@@ -175,7 +175,7 @@ class Coordinates(Mapping[str, np.ndarray]):
         several = isinstance(wanted, list | range) or getattr(wanted, "ndim", 0) > 0
         for value in wanted if several else [wanted]:
             if not (found := _equal(labels, value)).any():
-                known = ", ".join(repr(plain(label)) for label in labels[:12]) + ", ..." * (len(labels) > 12)
+                known = ", ".join(repr(plain(label)) for label in labels[:12]) + (", ..." if len(labels) > 12 else "")
                 raise KeyError(f"The axis {name!r} has no value {value!r}. It has {known}.")
             hits[:-1] |= found
         return hits[self.codes[name]]

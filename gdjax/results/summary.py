@@ -85,7 +85,7 @@ def _which(table: Table, status: Status) -> str:
     coords, ended = table.coords, table.status == status
     if _data_sets(coords) and len(names := coords.varying()) == 1 and 2 * ended.sum() < len(table):
         labels = [str(label) for label in coords[names[0]][ended][:NAMED]]
-        return f" ({names[0]} {', '.join(labels + ['...'] * bool(ended.sum() > NAMED))})"
+        return f" ({names[0]} {', '.join(labels)}{', ...' if ended.sum() > NAMED else ''})"
     # A pruned run might have failed later, so failure may start anywhere among them.
     return _where(coords, ended) if status in FAILED and Status.PRUNED not in table.counts else ""
 
@@ -98,7 +98,7 @@ def _where(coords: Coordinates, failed: np.ndarray) -> str:
         return ""
     for members in (np.flatnonzero(family == each) for each in failing):
         labels = coords.at(members[0])
-        words = [format_labels(labels, kinds)] * any(name in labels for name in kinds)
+        words = [format_labels(labels, kinds)] if any(name in labels for name in kinds) else []
         places.append(", ".join(words + _threshold(coords.take(members), failed[members])))
     return f" ({'; '.join(places)})" if all(places) else ""
 
@@ -136,7 +136,7 @@ def _verdict(table: Table) -> list[str]:
     best = standings.order[0]
     run, varying = standings.first_run[best], coords.varying()
     setting = {name: label for name, label in coords.at(run).items() if name in varying and name not in over}
-    lines = [f"best {metric} {_score(standings, best)}{': ' * bool(setting)}{format_coords(setting)}"]
+    lines = [f"best {metric} {_score(standings, best)}{': ' if setting else ''}{format_coords(setting)}"]
     lines += _ending(table.status[standings.setting == best])
     lines += _other_metrics(table, metric, standings.setting == best)
     if standings.failed[best]:
@@ -153,7 +153,7 @@ def _ending(statuses: np.ndarray) -> list[str]:
     short = max((status for status in counts if status.advice), key=counts.__getitem__, default=None)
     if short is None:
         return [f"its status: {', '.join(words)}"]
-    return [f"its status: {', '.join(words)}{', not converged' * (len(counts) == 1)}; {short.advice}"]
+    return [f"its status: {', '.join(words)}{', not converged' if len(counts) == 1 else ''}; {short.advice}"]
 
 
 def _spread(table: Table, axis: str) -> list[str]:
@@ -172,7 +172,7 @@ def _other_metrics(table: Table, ranked: str, best: np.ndarray) -> list[str]:
             values = costs_of(table.metric(name)[best], 1, table.status[best])
             one = np.zeros(len(values), int)
             scores.append(f"{name} {_score(standings_of(values, one, one), 0)}")
-    return [f"with {', '.join(scores)}"] * bool(scores)
+    return [f"with {', '.join(scores)}"] if scores else []
 
 
 def _score(standings: Standings, setting: int) -> str:

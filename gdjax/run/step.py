@@ -22,7 +22,7 @@ from gdjax.rules.lagrangian.augmented import AugmentedLagrangian
 from gdjax.run.feasibility import permitted
 from gdjax.run.masking import updated_if
 from gdjax.run.metrics import MEASURED, gradient_sizes, measure, ranking_metric, with_penalty
-from gdjax.run.optimality.trigger import JITTER_STEPS, Trigger, after_noisy_check, after_step, fires, first_trigger
+from gdjax.run.optimality.trigger import Move, Trigger, after_noisy_check, after_step, fires, first_trigger
 from gdjax.run.packing import packed_like
 from gdjax.run.plateau import Reducing
 from gdjax.run.problem import Origin, Problem, Purpose
@@ -169,12 +169,9 @@ def accept(problem: Problem, run: RunState, evaluation: Evaluation, step: Array)
         failure = jnp.where(finite, RUNNING, failure_status(loss, run.loss, first_loss, first, config.noisy))
     taken = live & (accepted | first)
     if run.trigger is not None and not config.noisy:
-        moved = run.x, tree_sub(run.x, run.point), slope, loss, step, config.partition.eps, rule.traits.searches
-        trigger = tree_where(live & finite, after_step(run.trigger, *moved), run.trigger)
-        if evaluation.stationary is not None:
-            trigger = trigger._replace(quiet=jnp.where(taken & evaluation.stationary, JITTER_STEPS, trigger.quiet))
-        first_sizes = tree_where(taken, trigger.first_sizes, run.trigger.first_sizes)
-        run = run.replace(trigger=trigger._replace(first_sizes=first_sizes, redirected=trigger.redirected & ~live))
+        moved = Move(step, run.point, run.x, slope, loss, live & finite, taken, evaluation.stationary)
+        trigger = after_step(run.trigger, moved, config.partition.eps, rule.traits.searches)
+        run = run.replace(trigger=trigger._replace(redirected=trigger.redirected & ~live))
     run = _note_movement(problem, run, taken & ~first)
     run = run.replace(
         # Other runs go on to new batches, so one that may resume or be tested later keeps its own gradient.

@@ -125,15 +125,13 @@ def execute(
 def _watching(execution: Execution, search: Search | None) -> list[Observer]:
     """The user's observers, and the bar if it was asked for or someone is there to see it."""
     seen = bool(sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
-    if execution.progress or (seen and execution.progress is None):
-        bar = ProgressBar(
-            bool(execution.progress), search.expected_share if search else 1, lambda: search and search.progress
-        )
-        return [*execution.observers, bar]
-    return list(execution.observers)
+    if not (seen if execution.progress is None else execution.progress):
+        return list(execution.observers)
+    at_once, share = bool(execution.progress), search.expected_share if search else 1
+    return [*execution.observers, ProgressBar(at_once, share, lambda: search.progress if search else None)]
 
 
-def _advance_to_the_end(scheduler: Scheduler, search: Search | None) -> Exception | None:
+def _advance_to_the_end(scheduler: Scheduler, search: Search | None) -> BaseException | None:
     """Advances and measures the runs, rung by rung if there is a search. Returns what its strategy raised, if any."""
     errors: list[Exception] = []
 

@@ -144,7 +144,7 @@ def replay(job: Job, part: Part, row: int, record_every: int | None, record_para
     group = (chains.group if chains else RunGroup)(job, workers, part.plan.width)
     known = {name: value for name, value in vars(part.plan).items() if value is not None}  # a file's may lack some
     group.plan, group.spacing = dataclasses.replace(group.plan, **known), spacing
-    run_alone(group, chains and chains.act)
+    run_alone(group, chains.act if chains else None)
     result = explained(job, group.state.tree, group.result(RUNNING))
     return result.replace(history=with_slots(result.history, group.slots))
 

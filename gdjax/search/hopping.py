@@ -98,9 +98,8 @@ class BasinHopping(Record):
         gain = np.maximum(2 / (1 + reversals), LEAST_GAIN)
         adapted = np.minimum(state["step_size"] * np.exp(gain * (LEAVING - left)), state["farthest"])
         # The typical rise is a geometric mean, so that a few huge ones count for little.
-        typical = np.where(
-            np.isnan(state["rise"]), rise, state["rise"] * (rise / state["rise"]) ** np.minimum(gain, 0.5)
-        )
+        typical = state["rise"] * (rise / state["rise"]) ** np.minimum(gain, 0.5)
+        typical = np.where(np.isnan(state["rise"]), rise, typical)
         typical = np.where(left & (rise > 0), typical, state["rise"])
         temperature = TEMPERATURE * typical if self.temperature is None else self.temperature
         accepted = (rise <= 0) | (hop.draws[:, 0] < np.exp(-rise / temperature))
@@ -250,7 +249,7 @@ def descents_of(columns: Result) -> tuple[np.ndarray, Result]:
     )
 
 
-def _streams(job: Job) -> tuple[np.ndarray, np.ndarray]:
+def _streams(job: Job) -> tuple[jax.Array, np.ndarray]:
     """The key, and what tells each chain's draws from another's: its seed, and its place among the starts."""
     rngs, rows = job.problem.rngs, np.arange(job.runs)
     assert rngs is not None

@@ -102,8 +102,8 @@ def digest(tree: Any) -> str:
 def step_options(job: Job) -> dict[str, Any]:
     """The options in use that change what a step computes, and show in no other part of the problem."""
     config, loss = job.problem.config, job.problem.loss
-    options = {"accumulate": config.accumulation, "skip_nonfinite": config.skip_nonfinite, "forward": loss.forward}
-    options["drop_last"] = config.sampler and config.sampler.drop_last
+    drops = config.sampler and config.sampler.drop_last
+    options = {"accumulate": config.accumulation, "skip": config.skip_nonfinite, "drop": drops, "forward": loss.forward}
     return {name: value for name, value in options.items() if value}
 
 

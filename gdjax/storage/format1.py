@@ -30,7 +30,12 @@ SPACING = ("stride", "density")
 OPTIONAL = ("run.value", "run.step_size", "run.idle")  # a later release may have no use for these
 PRUNING_FIELDS = ("metric", "over", "share", "first", "at_least")
 # Where successive halving stood, by the number of rungs that it had passed.
-SEARCHES = ({}, {"rung": 1, "until": 0.5}, {"rung": 2, "until": 1.0}, {"rung": 2, "until": 1.0, "done": True})
+SEARCHES: Sequence[dict[str, Any]] = (
+    {},
+    {"rung": 1, "until": 0.5},
+    {"rung": 2, "until": 1.0},
+    {"rung": 2, "until": 1.0, "done": True},
+)
 # What each criterion read at a check, and the number of scalars that it remembered.
 CRITERIA = {
     "GradNorm": (("grad_norm",), 0),

@@ -16,7 +16,7 @@ from gdjax.run import passes
 from gdjax.run.job import Job
 from gdjax.run.loop import Loop
 from gdjax.run.objective import Inputs
-from gdjax.run.optimality.verification import next_request, verify
+from gdjax.run.optimality.verification import expand, next_sums, status_if_clear, verify, walk_and_decide
 from gdjax.run.outcome import finalize, last_review_due, needs_final_pass
 from gdjax.run.packing import unpacked
 from gdjax.run.problem import Origin, Problem
@@ -63,7 +63,8 @@ class Stages(NamedTuple):
     begin: Stage
     finalize: Stage | None
     review: Stage | None = None  # when a check needs a pass over streamed data
-    verify: Stage | None = None
+    verify: Stage | None = None  # the second-order test's first phase, or with streamed data both
+    walk: Stage | None = None  # its second phase, which most runs do not need
 
     @property
     def all(self) -> list[Stage]:
@@ -89,9 +90,9 @@ def can_share_passes(problem: Problem) -> bool:
 def stages_of(job: Job, shares_passes: bool) -> Stages:
     problem, config, source = job.problem, job.problem.config, job.source
     measured = needs_final_pass(problem)
-    verifying = Stage(_verify, verifies=True) if problem.verifies else None
+    verifying, walking = (Stage(f, verifies=True) if problem.verifies else None for f in (_expand, _walk))
     if source is None and not shares_passes:
-        return Stages(Stage(_advance), BEGIN, Stage(_finalize) if measured else None, verify=verifying)
+        return Stages(Stage(_advance), BEGIN, Stage(_finalize) if measured else None, None, verifying, walking)
 
     def blocks_of(sampler: Sampler) -> tuple[int, int] | None:
         return (source.block_length(sampler), sampler.batch_size) if source else None
@@ -109,8 +110,8 @@ def stages_of(job: Job, shares_passes: bool) -> Stages:
     reviewing = after_pass(_review, passes.for_review) if problem.reviews_by_pass else None
     if verifying and source:
         sums = Stage(_add_up_for_test, block=blocks_of(job.pass_order.sampler), verifies=True)
-        verifying = verifying._replace(totals=sums)
-    return Stages(advance, BEGIN, finalizing if measured else None, reviewing, verifying)
+        verifying, walking = Stage(_verify, totals=sums, verifies=True), None
+    return Stages(advance, BEGIN, finalizing if measured else None, reviewing, verifying, walking)
 
 
 def _begin(tile: Tile) -> PyTree:
@@ -142,12 +143,27 @@ def _finalize(tile: Tile) -> PyTree:
     return tile.loop.lift(finalize)(tile.loop.problem, tile.run)
 
 
-def _verify(tile: Tile) -> PyTree:
+def _expand(tile: Tile) -> PyTree:
+    """The runs' statuses, their expansions and whether each is done, after at most `count` more evaluations."""
+    problem, lift = tile.loop.problem, tile.loop.lift
+
+    def phase(expansion: Any) -> PyTree:
+        expansion, _ = expand(problem, tile.run, expansion, tile.controls.count, lift)
+        return lift(status_if_clear)(problem, tile.run, expansion), expansion, lift(lambda e: e.done)(expansion)
+
+    return tile.loop.fuse(phase)(tile.verification.expansion)
+
+
+def _walk(tile: Tile) -> PyTree:
     """The runs and the state of their test, after at most `count` more evaluations."""
     loop, evaluations = tile.loop, tile.controls.count
-    return loop.fuse(lambda pair: verify(loop.problem, pair[0], pair[1], evaluations, loop.lift))(
-        (tile.run, tile.verification)
-    )
+    phase = loop.fuse(lambda run: walk_and_decide(loop.problem, run, tile.verification, evaluations, loop.lift))
+    run, walk = phase(tile.run)
+    return run, tile.verification._replace(walk=walk)
+
+
+def _verify(tile: Tile) -> PyTree:
+    return verify(tile.loop.problem, tile.run, tile.verification, tile.controls.count, tile.loop.lift)
 
 
 def _review(tile: Tile) -> PyTree:
@@ -170,7 +186,7 @@ def _add_up(tile: Tile, point: Callable[..., passes.Pass]) -> PyTree:
 def _add_up_for_test(tile: Tile) -> PyTree:
     def add_up(problem: Problem, run: RunState, state: Any) -> PyTree:
         _, _, first_row, chunks, _ = tile.controls
-        return passes.block_totals(problem, next_request(problem, run, state).sums, first_row, chunks)
+        return passes.block_totals(problem, next_sums(problem, run, state), first_row, chunks)
 
     return tile.loop.lift(add_up)(tile.loop.problem, tile.run, tile.verification)
 

@@ -47,6 +47,7 @@ class RunGroup:
         self._programs: Programs | None = None
         self.compiling: list[Future[Any]] = []  # the programs that the first round needs, until they are ready
         self._verifiers: list[Future[Any]] = []
+        self.needs_walk = self._walks = False
         self.pace = Pace()
 
     @functools.cached_property
@@ -125,8 +126,15 @@ class RunGroup:
         return not self.compiling
 
     def compile_verification(self) -> None:
-        stages = [stage for stage in self.stages.all if stage.verifies]
+        walk = self.stages.walk
+        self._walks = self.needs_walk or walk in self.programs.kept.shapes  # an earlier call has made its program
+        stages = [stage for stage in self.stages.all if stage.verifies and (stage != walk or self._walks)]
         self._verifiers = [self.programs.compile(stage, device) for stage in stages for device in self._resident]
+
+    @property
+    def awaits_walk(self) -> bool:
+        """Whether some run needs the test's second phase, and `compile_verification` has yet to hear of it."""
+        return self.needs_walk and not self._walks
 
     @property
     def can_verify(self) -> bool:

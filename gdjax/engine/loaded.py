@@ -100,11 +100,19 @@ class LoadedTiles:
                 self.run = yield from self._fed_call(review, self.clock, False)
 
     def verify(self, halted: Callable[[], bool]) -> Fed[None]:
-        """Makes the second-order test of the runs that have paused for it."""
+        """Makes the second-order test of the runs that have paused for it.
+
+        A worker cannot compile. If some need a second phase that has no program yet, they stay paused for a round.
+        """
+        group, stages = self.group, self.group.stages
         self._verification = self.programs.blank_verification()
-        evaluations = 1 if self.group.job.source else self._stopwatch.evaluations
-        while (self.status < RUNNING).any() and not halted():
-            self.run, self._verification = yield from self._fed_call(self.group.stages.verify, 0, 0, evaluations)
+        if stages.walk is not None:
+            self._expand(stages.verify, lambda: halted() or group.awaits_walk)
+            if (self.status < RUNNING).any() and not halted():
+                group.needs_walk = True
+        evaluations = 1 if group.job.source else self._stopwatch.evaluations
+        while (self.status < RUNNING).any() and not halted() and not group.awaits_walk:
+            self.run, self._verification = yield from self._fed_call(stages.walk or stages.verify, 0, 0, evaluations)
 
     def park(self) -> None:
         if self.clock == self.group.job.budget and self.group.job.problem.config.check_every > 1:
@@ -137,6 +145,14 @@ class LoadedTiles:
         group.outcomes.put(self.tile_set, outcome._replace(status=status))
         self._record_last_points()
         group.finalized[self.tile_set.rows] = True
+
+    def _expand(self, stage: Any, halted: Callable[[], bool]) -> None:
+        done = self.status >= RUNNING
+        while not done.all() and not halted():
+            status, expansion, expanded = self.call(stage, 0, 0, self._stopwatch.evaluations)
+            self.run = self.run.replace(status=status)
+            self._verification = self._verification._replace(expansion=expansion)
+            done |= self.tile_set.unpack(expanded)
 
     def _fed_call(self, stage: Any, *controls: Any) -> Fed[PyTree]:
         totals = (yield Request(self, stage)) if stage.totals else None

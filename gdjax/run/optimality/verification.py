@@ -9,7 +9,6 @@ minima curve up in every direction and pass after the first phase, so the second
 from __future__ import annotations
 
 import functools
-import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -200,7 +199,3 @@ def _decided(problem: Problem, run: RunState, expansion: Expansion, prediction: 
         status=jnp.where(due, status, run.status).astype(jnp.int32),
         trigger=tree_where(due, postponed(trigger, run.steps, redirected), run.trigger),
     )
-
-
-def next_request(problem: Problem, run: RunState, state: Verification) -> Any:
-    return types.SimpleNamespace(sums=next_sums(problem, run, state))

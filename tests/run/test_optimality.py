@@ -84,6 +84,7 @@ NO_MINIMA = {
     "saddle in small units": (lambda p: (p[0] * 1e9 - 1) ** 2 + jnp.cos(p[1] * 1e-9), [1e-9, 0]),
     "flat maximum": (lambda p: 1 - p[0] ** 4 + p[0] ** 6 + p[1] ** 2, [0, 0]),
     "inflection": (lambda p: 1 + (p[0] - 1) ** 3 + (p[0] - 1) ** 4 + p[1] ** 2, [1, 0]),
+    "beside an inflection": (lambda p: 1 + (p[0] - 1) ** 3 + (p[0] - 1) ** 4 + p[1] ** 2, [1.0001, 0]),
     "saddle of the third order": (lambda p: (p[0] * p[1] * p[2] - 1) ** 2, [0, 0, 0]),
     "inflection off the axes": (lambda p: (p[0] - p[1]) ** 2 + p[0] ** 3 + p[0] ** 4, [0, 0]),
     "narrow dip along a flat line": (lambda p: (p.prod() - 1) ** 2 + 0.1 * jnp.sum(jnp.diff(p) ** 2), [0, 0, 0]),

@@ -19,7 +19,7 @@ from gdjax.data.chunks import rows_of
 from gdjax.data.source import Source
 from gdjax.prepare.build import prepare
 from gdjax.prepare.call import Call, Keywords, key_words, keywords_of
-from gdjax.prepare.functions import most_dynamic
+from gdjax.prepare.functions import most_dynamic, split_start
 from gdjax.pytree import PyTree, unflatten
 from gdjax.results.vectors import as_vectors
 from gdjax.rules import GradientDescent
@@ -48,7 +48,7 @@ class FlatLoss:
         self.partition, self.data = self.job.problem.config.partition, self.job.problem.data
         self.rows = 0 if self.data is None else rows_of(self.data)
         self.trainable = self.partition.trainable(keywords["start"])
-        self.buffers = self.job.origin.arrays[1]
+        _, (_, self.buffers) = split_start(keywords["start"])
         self.x = as_vectors(self.trainable, ())
 
     @classmethod

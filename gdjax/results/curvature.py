@@ -75,7 +75,7 @@ def curvatures(space: EndSpace, dense_size: int, floor: float) -> Curvatures:
 
         return lax.map(along, stretch * directions) / stretch**2
 
-    def remeasure(noise: Array, turn: Array) -> tuple[Array, tuple[Array, Array]]:
+    def remeasure(noise: Array, turn: Array) -> tuple[Array, Any]:
         """The first turns move the point by rounding, and stretch the directions so that they round anew too."""
         nudge = along_face(NUDGE * space.eps * point * (scattered(turn, point) / 2 + (turn == 0).astype(point.dtype)))
         lengths = jnp.where(abs(model.curvatures) > noise, ratio(slopes, abs(model.curvatures)), 0)
@@ -84,7 +84,8 @@ def curvatures(space: EndSpace, dense_size: int, floor: float) -> Curvatures:
         change = jnp.where(turn < NUDGES, NOISE_MARGIN * abs(found - model.curvatures), 0)
         return jnp.fmax(noise, change), (moved, found)
 
-    noise, (moved, found) = lax.scan(remeasure, floor * magnitudes, jnp.arange(NUDGES + 1))
+    noise, turns = lax.scan(remeasure, floor * magnitudes, jnp.arange(NUDGES + 1))
+    polished, after = (array[-1] for array in turns)
     return Curvatures(
         value=expansion.value,
         point=point,
@@ -93,8 +94,8 @@ def curvatures(space: EndSpace, dense_size: int, floor: float) -> Curvatures:
         curvatures=model.curvatures,
         magnitudes=magnitudes,
         noise=noise,
-        polished=moved[-1],
-        after=found[-1],
+        polished=polished,
+        after=after,
         units=ratio(scales, root(model.diagonal)),
         free=along_face(1 + scattered(0, point) / 2) != 0,
     )

@@ -95,7 +95,7 @@ class Runs(Table):
             return [prepared(part.recipe)[part.job].call for part, _, _ in self._pieces()]
 
         with jax.enable_x64(self.provenance["x64"]):
-            return of_runs(self, self.by_job(**again), calls, reduction, sandwich)
+            return of_runs(self, self.by_job(**again), lambda index: calls()[index], reduction, sandwich)
 
     @without_mesh()
     def rerun(

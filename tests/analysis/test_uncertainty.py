@@ -70,6 +70,18 @@ def test_a_point_that_is_no_minimum_is_said_to_be_none():
     assert separated.undetermined
 
 
+def test_many_small_leaves_keep_their_names():
+    widths = {f"p{i:02}": i + 1.0 for i in range(13)}
+
+    def loss(p):
+        return sum((p[name] / width) ** 2 for name, width in widths.items()) / 2
+
+    params = dict.fromkeys(widths, 0.0)
+    assert uncertainty(loss, params, reduction="sum").stderr == pytest.approx(widths, rel=1e-5)
+    assert gd.analysis.step_cost(loss, params).state_bytes >= 4 * 13
+    assert gd.analysis.convexity(lambda p: -loss(p), params, key=jax.random.key(0)).witness.a.keys() == widths.keys()
+
+
 def exponential(rate, waits):
     return jnp.mean(rate * waits - jnp.log(rate))
 

@@ -63,7 +63,7 @@ class _GaussNewton(EndSpace):
     def derivatives(self, vector: Array, tangent: Array, sizes: Array | None = None) -> tuple[Array, Array, Array]:
         residuals, pull = jax.vjp(self.residuals, vector)
         change = directional_derivative(self.residuals, vector, tangent, sizes)[1]
-        return jnp.sum(residuals**2), *pull(2 * residuals), *pull(2 * change)
+        return jnp.sum(residuals**2), pull(2 * residuals)[0], pull(2 * change)[0]
 
 
 def estimate(ends: Ends, call: Callable[[], Keywords], reduction: str | None, sandwich: bool, stated: bool) -> Estimate:

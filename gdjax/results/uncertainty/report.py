@@ -89,7 +89,7 @@ class Uncertainty:
                 evaluate = compiled(_evaluated, ends.space(0), flatten(ends.space(0).x))
                 for row, place in enumerate(places):
                     at = functools.partial(evaluate, jax.device_put(ends.space(row)))
-                    for index in np.flatnonzero(self._stderr[place] > 0):
+                    for index in np.flatnonzero(self._stderr[place] > 0).tolist():
                         fit, dtype = rows_at(self._estimate, place), ends.job.problem.config.dtype
                         for side, sign in enumerate((-1, 1)):
                             found[side, place, index] = _profile_end(at, fit, dtype, index, sign * quantiles[place])
@@ -143,16 +143,16 @@ class Uncertainty:
 
 
 def of_runs(
-    table: Table, jobs: list[JobRuns], calls: Callable[[], list[Keywords]], reduction: str | None, sandwich: bool
+    table: Table, jobs: list[JobRuns], call_of: Callable[[int], Keywords], reduction: str | None, sandwich: bool
 ) -> Uncertainty:
-    """`calls` gives the keywords of each of `jobs`."""
+    """`call_of` gives the keywords of one of `jobs`, by its index."""
     ends, parts = [(runs.places, Ends.of(runs)) for runs in jobs], []
     if len({str(jax.tree.map(lambda leaf: leaf.shape[1:], unpacked(end.x))) for _, end in ends}) != 1:
         raise ValueError("Standard errors need runs whose parameters have one shape. Select some with sel.")
     for index, (_, end) in enumerate(ends):
         swept = end.job.problem.loss.reduction  # "mean" may be only the default
         stated = reduction is not None or swept == "sum"
-        parts.append(estimate(end, lambda index=index: calls()[index], reduction or swept, sandwich, stated))
+        parts.append(estimate(end, functools.partial(call_of, index), reduction or swept, sandwich, stated))
     order = np.argsort(np.concatenate([places for places, _ in ends]))
     found = jax.tree.map(lambda *arrays: np.concatenate(arrays)[order], *parts)
     short = (table.status != Status.CONVERGED) & ~(found.distance <= FAR)

@@ -119,11 +119,16 @@ def _repeated(
         phase = phase.advanced(_space(problem, run), *known, active)
         return phase, active & ~phase.done
 
-    phase, _, left = lax.while_loop(
-        lambda carry: jnp.any(*jax.tree.leaves(carry[1])) & (carry[2] > 0),
-        lambda carry: (*lift(advanced)(problem, run, carry[0], known, carry[1]), carry[2] - 1),
-        (phase, lift(wanted)(run, phase, known), jnp.asarray(evaluations, jnp.int32)),
-    )
+    def goes_on(carry: tuple) -> Array:
+        _, active, left = carry
+        return jnp.any(*jax.tree.leaves(active)) & (left > 0)
+
+    def evaluate(carry: tuple) -> tuple:
+        phase, active, left = carry
+        return *lift(advanced)(problem, run, phase, known, active), left - 1
+
+    first: tuple = phase, lift(wanted)(run, phase, known), jnp.asarray(evaluations, jnp.int32)
+    phase, _, left = lax.while_loop(goes_on, evaluate, first)
     return phase, left
 
 

@@ -53,7 +53,13 @@ class QuadraticModel(NamedTuple):
         return dot(half, half) / 2
 
     def pivots(self) -> Array:
-        return jnp.sum(jnp.where(jnp.eye(len(self.upper), dtype=bool), self.upper, 0), axis=1)
+        """The diagonal of H's Cholesky factor, for a model without a basis."""
+        return self.scale * _diagonal(self.upper)
+
+    def height(self, point: Array) -> Array:
+        """The rise if each parameter in turn went to 0. Unlike the loss, it has no offset."""
+        scaled, diagonal = self.scale * point, jnp.sum(self.upper**2, axis=0) if self.basis is None else 1
+        return dot(diagonal * scaled, scaled) / 2
 
     def step(self, radius: Array, guess: Array) -> tuple[Array, Array, Array]:
         """The best step of at most this scaled length, its length, and its damping, for which `guess` is a start.
@@ -112,7 +118,7 @@ def from_hessian(site: Site, hessian: Array) -> tuple[QuadraticModel, Array]:
     """The model, made convex if need be, and whether the free parameters' Hessian is surely positive definite."""
     on_diagonal = jnp.eye(len(hessian), dtype=bool)
     hessian = jnp.where(site.free[:, None] & site.free[None, :] & jnp.isfinite(hessian), hessian, 0)
-    own = site.or_fallback(jnp.sqrt(abs(jnp.sum(jnp.where(on_diagonal, hessian, 0), axis=1))))
+    own = site.or_fallback(jnp.sqrt(abs(_diagonal(hessian))))
     inverse, scale = ratio(1, own), jnp.maximum(site.scale, own)
     upper, pivots = cholesky(
         jnp.where(on_diagonal & ~site.free[None, :], 1, hessian * inverse[:, None] * inverse[None, :])
@@ -170,6 +176,11 @@ def _conjugate_gradients(product: Product, b: Array, radius: Array) -> Array:
 
     start: tuple[Array, ...] = jnp.zeros_like(b), b, b, dot(b, b), jnp.ones((), jnp.int32), jnp.asarray(True)
     return lax.while_loop(lambda carry: carry[-1], iterate, start)[0]
+
+
+def _diagonal(matrix: Array) -> Array:
+    """As a sum, which unlike `jnp.diagonal` fits a kernel."""
+    return jnp.sum(jnp.where(jnp.eye(len(matrix), dtype=bool), matrix, 0), axis=1)
 
 
 def _normalized(vector: Array) -> Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.core.derivatives import directional_derivative, linearized
-from gdjax.pytree import PyTree, dot, flatten, in_range, ratio, tree_norm, tree_where, unflatten
+from gdjax.pytree import PyTree, flatten, in_range, ratio, tree_norm, tree_where, unflatten
 from gdjax.rules.base import Evaluation, Objective, Tick, Traits
 from gdjax.rules.line_search.backtracking import Backtracking, Probe, Search, epsilon
 from gdjax.rules.trust_region.model import QuadraticModel, Site, from_hessian, from_jacobian, from_products
@@ -33,31 +33,51 @@ class Region(NamedTuple):
 
 
 class Flat(NamedTuple):
-    """The problem that `step` is given, as functions of a flat vector."""
+    """The problem that `step` is given, as functions of a flat vector. `like` is the point just evaluated."""
 
     objective: Objective
     like: PyTree
     tick: Tick
-    grad: Array  # of the loss alone, at `like`
+    grad: PyTree  # of the loss alone, at `like`
+
+    @property
+    def altered(self) -> bool:
+        """Whether a wrapper changes the gradient, as a penalty does."""
+        g, _ = self._handed(self.like, self.grad)
+        return any(a is not b for a, b in zip(jax.tree.leaves(g), jax.tree.leaves(self.grad)))
+
+    def site(self, scale: Array) -> Site:
+        g, tick = self._handed(self.like, self.grad)
+        point, grad = flatten(self.like), flatten(g)
+        # A wrapper holds an entry by discarding its gradient.
+        free = self.with_terms(jnp.zeros_like(point), jnp.ones_like(point)) != 0
+        if tick.term is not None and (box := tick.term.bounds(self.like)) is not None:
+            lower, upper = map(flatten, box)
+            free &= ~((point <= lower) & (grad > 0)) & ~((point >= upper) & (grad < 0)) & (lower < upper)
+        return Site(point, tick.value.astype(point.dtype), jnp.where(free, grad, 0), free, scale)
 
     def residuals(self, point: Array) -> Array:
         return flatten(self.objective.residuals(unflatten(point, self.like))).astype(point.dtype)
 
     def gradient(self, point: Array) -> Array:
-        return self.inward(point, flatten(self.objective.value_and_grad(unflatten(point, self.like)).grad))
+        return self._inward(point, flatten(self.objective.value_and_grad(unflatten(point, self.like)).grad))
 
-    def inward(self, point: Array, grad: Array) -> Array:
-        """A gradient of the loss, with what wrappers add to it."""
-        if self.tick.inward is None:
-            return grad
-        return flatten(self.tick.inward(unflatten(point, self.like), unflatten(grad, self.like), self.tick)[0])
+    def with_terms(self, v: Array, product: Array) -> Array:
+        """Given the loss's Hessian times `v`, that of the loss and the wrappers' terms together."""
+        return jax.jvp(self._inward, (flatten(self.like), flatten(self.grad)), (v, product))[1]
+
+    def _inward(self, point: Array, grad: Array) -> Array:
+        return flatten(self._handed(unflatten(point, self.like), unflatten(grad, self.like))[0])
+
+    def _handed(self, x: PyTree, g: PyTree) -> tuple[PyTree, Tick]:
+        return (g, self.tick) if self.tick.inward is None else self.tick.inward(x, g, self.tick)
 
 
 class TrustRegion(Backtracking):
     """What `Newton` and `LevenbergMarquardt` share: a step to the best point of a quadratic model within a radius."""
 
-    def dense(self, flat: Flat, site: Site, altered: bool) -> tuple[QuadraticModel, Array | None]:
-        """The model, and whether the true Hessian is positive definite, if known. `altered`: a wrapper adds a term."""
+    def dense(self, flat: Flat, site: Site) -> tuple[QuadraticModel, Array | None]:
+        """The model, and whether the true Hessian is positive definite, if known."""
         raise NotImplementedError
 
     def product(self, flat: Flat, site: Site) -> Callable[[Array], Array]:
@@ -81,39 +101,25 @@ class TrustRegion(Backtracking):
 
     def evaluate(self, objective: Objective, x: PyTree, memory: Search, tick: Tick) -> Evaluation:
         found, region = objective.value_and_grad(x), memory.model
-        flat = Flat(objective, x, tick, flatten(found.grad))
-        g, seen = found.grad, tick._replace(value=found.value)
-        if tick.inward is not None:
-            g, seen = tick.inward(x, g, seen)
-        altered = any(a is not b for a, b in zip(jax.tree.leaves(g), jax.tree.leaves(found.grad)))
-        point, grad = flatten(x), flatten(g)
-        free = jnp.ones_like(point, bool)
-        if altered:  # a wrapper holds an entry by discarding its gradient
-            free = jax.jvp(lambda grad: flat.inward(point, grad), (flat.grad,), (jnp.ones_like(grad),))[1] != 0
-        if seen.term is not None and (box := seen.term.bounds(x)) is not None:
-            lower, upper = map(flatten, box)
-            free &= ~((point <= lower) & (grad > 0)) & ~((point >= upper) & (grad < 0)) & (lower < upper)
-        site = Site(point, seen.value.astype(point.dtype), jnp.where(free, grad, 0), free, region.model.scale)
+        flat = Flat(objective, x, tick._replace(value=found.value), found.grad)
+        site = flat.site(region.model.scale)
         if region.model.basis is None:
-            model, convex = self.dense(flat, site, altered)
+            model, convex = self.dense(flat, site)
         else:
             radius = jnp.where(region.radius > 0, 2 * region.radius, jnp.inf)
             model, convex = from_products(site, self.product(flat, site), radius), None
 
-        # Unlike the loss, the height has no offset: it is the rise if each parameter in turn went to 0.
-        scaled = model.scale * point
-        curvatures = 1 if model.basis is not None else jnp.sum(model.upper**2, axis=0)
-        gain, height, eps = model.gain(), dot(curvatures * scaled, scaled) / 2, epsilon(x)
-        floor = jnp.maximum(LEAST_GAIN * eps * jnp.minimum(abs(site.value), height), (4 * eps) ** 2 * height)
-        found = found._replace(extras=model, stationary=gain <= floor)
+        gain, height, eps = model.gain(), model.height(site.point), epsilon(x)
+        negligible = jnp.maximum(LEAST_GAIN * eps * jnp.minimum(abs(site.value), height), (4 * eps) ** 2 * height)
         if convex is None:
-            return found
+            return found._replace(extras=model, stationary=gain <= negligible)
         # Kantorovich: a minimum is near if the Hessian is positive and barely changed over a whole Newton step.
-        now, before = model.pivots() * model.scale, region.model.pivots() * region.model.scale
-        steady = jnp.all(abs(now - before) <= STEADY_PIVOTS * now) & (region.damping == 0)
-        provable = convex & (gain <= jnp.minimum(floor, eps**LOSS_DIGITS * abs(site.value)))
-        minimum = provable & steady & jnp.any(point != memory.point)
-        return found._replace(stationary=(gain <= floor) & ~provable, minimum=minimum)  # a step costs less than a test
+        now, before = model.pivots(), region.model.pivots()
+        stepped = (region.damping == 0) & jnp.any(site.point != memory.point)
+        steady = stepped & jnp.all(abs(now - before) <= STEADY_PIVOTS * now)
+        provable = convex & (gain <= jnp.minimum(negligible, eps**LOSS_DIGITS * abs(site.value)))
+        # Where only the steadiness is missing, one more step costs less than the stop's test.
+        return found._replace(extras=model, stationary=(gain <= negligible) & ~provable, minimum=provable & steady)
 
     def propose(self, x: PyTree, memory: Search, probe: Probe, accepted: Array, restart: Array, tick: Tick) -> Search:
         region, length = memory.model, memory.length
@@ -121,9 +127,8 @@ class TrustRegion(Backtracking):
         share = ratio(-probe.rise, -probe.slope - region.model.curvature(probe.s) / 2, 1)
         # A model that was nearly exact holds much further, as its error grows with the square of the step.
         growth = jnp.clip(ratio(0.1, jnp.sqrt(abs(1 - share)), jnp.inf), 2, 100)
-        radius = jnp.where(
-            share < POOR, length / 2, jnp.maximum(region.radius, jnp.where(share > GOOD, growth * length, 0))
-        )
+        radius = jnp.where(share > GOOD, jnp.maximum(region.radius, growth * length), region.radius)
+        radius = jnp.where(share < POOR, length / 2, radius)
         size = tree_norm(model.scale * memory.point)
         fresh = jnp.where(size > 0, size, jnp.inf)
         radius = in_range(jnp.where(restart, fresh, jnp.where(accepted, radius, length)))
@@ -148,7 +153,7 @@ class Newton(TrustRegion):
     0.6931
     """
 
-    def dense(self, flat: Flat, site: Site, altered: bool) -> tuple[QuadraticModel, Array | None]:
+    def dense(self, flat: Flat, site: Site) -> tuple[QuadraticModel, Array | None]:
         return from_hessian(site, _columns(flat.gradient, site.point))
 
     def product(self, flat: Flat, site: Site) -> Callable[[Array], Array]:
@@ -168,11 +173,11 @@ class LevenbergMarquardt(TrustRegion):
     3.000 0.500
     """
 
-    def dense(self, flat: Flat, site: Site, altered: bool) -> tuple[QuadraticModel, Array | None]:
+    def dense(self, flat: Flat, site: Site) -> tuple[QuadraticModel, Array | None]:
         columns = _columns(flat.residuals, site.point)
-        if altered:
+        if flat.altered:
             hessian = 2 * jnp.matmul(columns, columns.T, precision="highest")
-            model, _ = from_hessian(site, jax.vmap(_with_terms(flat, site))(_identity(site.point), hessian))
+            model, _ = from_hessian(site, jax.vmap(flat.with_terms)(_identity(site.point), hessian))
         else:
             model = from_jacobian(site, columns)
         if site.point.size > PROVEN_SIZE:
@@ -182,13 +187,8 @@ class LevenbergMarquardt(TrustRegion):
 
     def product(self, flat: Flat, site: Site) -> Callable[[Array], Array]:
         forward = linearized(flat.residuals, site.point, abs(site.point))[1]
-        backward, with_terms = jax.vjp(flat.residuals, site.point)[1], _with_terms(flat, site)
-        return lambda v: with_terms(v, *backward(2 * forward(v)))
-
-
-def _with_terms(flat: Flat, site: Site) -> Callable[[Array, Array], Array]:
-    """Given a vector and its product with the loss's Hessian, its product with that of the loss and wrappers' terms."""
-    return lambda v, product: jax.jvp(flat.inward, (site.point, flat.grad), (v, product))[1]
+        backward = jax.vjp(flat.residuals, site.point)[1]
+        return lambda v: flat.with_terms(v, *backward(2 * forward(v)))
 
 
 def _columns(function: Callable[[Array], Array], point: Array) -> Array:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 
+from gdjax.compile.accelerator import at_full_precision
 from gdjax.compile.cpu.rewrites import in_program
 from gdjax.core.unstable import eval_jaxpr, is_tracing
 
@@ -19,6 +20,13 @@ COMPILER_OPTIONS: dict[str, Any] = {
 }
 
 
+def for_backend(jaxpr: Any, backend: str, rewrites: Collection[str] = (), noisy: bool = False) -> Any:
+    """A finished program with the changes that its backend needs. A `noisy` run has no use for precise products."""
+    if backend == "cpu":
+        return in_program(jaxpr, rewrites)
+    return jaxpr if noisy else at_full_precision(jaxpr)
+
+
 def jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
     """`jax.jit` with `COMPILER_OPTIONS` and no factorization that could deadlock.
 
@@ -28,7 +36,7 @@ def jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
     @functools.wraps(function)
     def rewritten(*args: Any, **kwargs: Any) -> Any:
         closed, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
-        closed = in_program(closed) if jax.default_backend() == "cpu" else closed
+        closed = for_backend(closed, jax.default_backend())
         return jax.tree.structure(shapes).unflatten(eval_jaxpr(closed))
 
     outermost, nested = jax.jit(rewritten, compiler_options=COMPILER_OPTIONS, **settings), jax.jit(function, **settings)

@@ -13,12 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gdjax.compile import accelerator
 from gdjax.compile.cpu import rewrites
 from gdjax.compile.cpu.flipping import Flipped, flipping, is_flipped, unflip
 from gdjax.compile.cpu.kernel import compiler_options, fuse, wrapper_options
-from gdjax.compile.cpu.runs_last import Lanes, is_lanes, lift
+from gdjax.compile.cpu.runs_last import Lanes, is_lanes, lift, runs_last
 from gdjax.compile.executables import Executables, OnDemand, Source
 from gdjax.compile.hardware import threads
+from gdjax.compile.options import for_backend
 from gdjax.compile.plan import Plan
 from gdjax.compile.signature import LeafSpec, Signature, Varies
 from gdjax.compile.stages import BEGIN, Controls, Stacked, Stage, Tile
@@ -117,13 +119,17 @@ class Programs:
         skipped = len(plan.leading())
         shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[skipped:], a.dtype), traced.out_info)
         self.kept.shapes[stage] = shapes
+        closed = for_backend(traced.jaxpr, plan.backend, plan.rewrites, problem.config.noisy and not problem.verifies)
+        return Source(closed, arguments, jax.tree.structure(shapes), self._options(stage))
+
+    def _options(self, stage: Stage) -> dict[str, Any]:
+        plan, problem = self.plan, self.signature.problem
+        if plan.backend != "cpu":
+            return accelerator.OPTIONS.get(plan.backend, {})
         light = stage == BEGIN or (stage.totals is not None and problem.val_data is None)
         light |= stage.verifies and stage.block is None and plan.width == 1
         options = compiler_options(plan, hot=not light)
-        if stage in self._kernels and not _may_measure(problem):
-            options |= wrapper_options()
-        closed = rewrites.in_program(traced.jaxpr, plan.rewrites) if plan.backend == "cpu" else traced.jaxpr
-        return Source(closed, arguments, jax.tree.structure(shapes), options)
+        return options | wrapper_options() if stage in self._kernels and not _may_measure(problem) else options
 
     def blank_feed(self, stage: Stage) -> tuple[PyTree, PyTree]:
         """A block and totals of zeros, for a call that reads neither."""
@@ -191,7 +197,7 @@ class Programs:
         plan, signature = self.plan, self.signature
 
         def lanes(array: Array) -> Any:
-            return array if plan.width == 1 else Lanes(jnp.moveaxis(array, 0, plan.axis))
+            return array if plan.width == 1 else Lanes(runs_last(array) if plan.axis else array)
 
         def stored(array: Array) -> Any:
             is_matrix = array.ndim == 2 + (plan.width > 1)

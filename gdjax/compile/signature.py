@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import enum
 import functools
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 
 from gdjax.compile.cache import cached
-from gdjax.compile.cost import READING, Cost
+from gdjax.compile.cost import Cost
 from gdjax.compile.cpu.flipping import suits_flipping
 from gdjax.core.partition import Static
 from gdjax.core.tracing import Code, closed_fingerprint, is_traced, primitives
@@ -27,6 +28,7 @@ from gdjax.run.optimality.verification import unverified
 from gdjax.run.problem import Origin, Problem
 from gdjax.run.step import begin, dry_step
 
+MOST_DERIVATIVES = 32  # about the most Hessian products that one step takes
 GRADIENT_PASSES = 3  # a loss with its gradient costs about this many evaluations of the loss
 
 
@@ -108,12 +110,26 @@ class Signature:
         return tree_bytes([jax.ShapeDtypeStruct(*slot[:2]) for slot in self.slots if slot.varies == Varies.BY_COHORT])
 
     @kept
+    def batch_bytes(self) -> int:
+        sampler = self.problem.config.sampler
+        return tree_bytes(self.data) // rows_of(self.data) * sampler.batch_size if sampler else 0
+
+    @kept
+    def pass_scratch(self) -> int:
+        """The bytes that one run needs for the largest call of its loss or of a metric."""
+        jaxprs = [node.code.jaxpr for node in jax.tree.leaves(self.problem, is_leaf=is_traced) if is_traced(node)]
+        return max(Cost().add(jaxpr, [True] * len(jaxpr.invars)).scratch for jaxpr in jaxprs)
+
+    @kept
     def costs(self) -> tuple[Cost, Cost]:
         """The cost of a step when the runs of a tile share their batch, and when each has its own."""
         code, calls = self._step_loss
         first, count = len(jax.tree.leaves((self.run.x, self.run.buffers))), len(jax.tree.leaves(self.data))
         shared = code.flags(code.arguments[:first] + code.arguments[first + count :])
-        times = GRADIENT_PASSES * calls
+        traits, parameters = self.problem.rule.traits, sum(leaf.size for leaf in jax.tree.leaves(self.run.x))
+        # A search with an evaluation of its own takes a derivative along each parameter.
+        gradients = min(1 + parameters, MOST_DERIVATIVES) if traits.searches and traits.evaluations > 1 else 0
+        times = GRADIENT_PASSES * calls * max(gradients, traits.evaluations)
         return Cost().add(code.jaxpr, shared, times), Cost().add(code.jaxpr, code.flags(code.arguments), times)
 
     @kept
@@ -122,7 +138,7 @@ class Signature:
         rows = rows_of(self.data)
         chunk = min(rows, self.problem.config.pass_chunk or rows)
         jaxpr = (self.problem.reported_loss or self.problem.loss).code(self.data, chunk).jaxpr
-        reading = Cost(elementwise=READING * tree_bytes(self.data))
+        reading = Cost(collections.Counter(bytes_read=tree_bytes(self.data)))
         return reading.add(jaxpr, [True] * len(jaxpr.invars), rows // chunk)
 
     @kept

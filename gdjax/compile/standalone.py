@@ -9,10 +9,9 @@ import jax
 
 from gdjax.compile.cache import cached
 from gdjax.compile.cpu.kernel import wrapper_options
-from gdjax.compile.cpu.rewrites import in_program
 from gdjax.compile.executables import Executables, Source
 from gdjax.compile.hardware import threads
-from gdjax.compile.options import COMPILER_OPTIONS
+from gdjax.compile.options import COMPILER_OPTIONS, for_backend
 from gdjax.core.tracing import Code, trace
 from gdjax.core.unstable import eval_jaxpr
 from gdjax.pytree import PyTree
@@ -27,7 +26,7 @@ def compiled(function: Callable[..., PyTree], *like: PyTree) -> Callable[..., Py
 
     def source() -> Source:
         closed: Any = jax.make_jaxpr(lambda arrays: eval_jaxpr(traced.code.jaxpr, *arrays))(arrays)
-        closed = in_program(closed) if jax.default_backend() == "cpu" else closed
+        closed = for_backend(closed, jax.default_backend())
         return Source(closed, arrays, outputs, COMPILER_OPTIONS | wrapper_options())  # quicker to compile
 
     executables = cached(Code(traced.code.jaxpr, outputs).fingerprint, Executables)

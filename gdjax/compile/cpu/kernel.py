@@ -24,6 +24,7 @@ TUNED = {
 # With this order a step's operations are not handed to threads that must first wake. Leave xla_cpu_multi_thread_eigen
 # on: without it XLA emits small products itself, and LLVM exhausts memory on some, such as 16 x 30 by 30 x 4.
 ONE_CORE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"  # Eigen's convolutions are quicker than this library's
 LEVEL, NEW_EMITTERS = "xla_backend_optimization_level", "xla_cpu_use_fusion_emitters"
 KERNEL_SIZE = 3000  # operations; a larger kernel takes too long to compile
 KERNEL_OPERATIONS = ELEMENTWISE | ALONG_AXES | REARRANGING | CALLS | CONTROL
@@ -31,12 +32,8 @@ KERNEL_OPERATIONS = ELEMENTWISE | ALONG_AXES | REARRANGING | CALLS | CONTROL
 
 def compiler_options(plan: Plan, hot: bool = True) -> dict[str, Any]:
     """XLA's options for a program. One that is not `hot` does little of the work, so it is set to compile quickly."""
-    if plan.backend != "cpu":
-        return {}
     # Where library routines do the work, LLVM's costly passes gain nothing.
-    libraries = (
-        {LIBRARY_FUSIONS: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT", LEVEL: 1} if plan.libraries else {LIBRARY_FUSIONS: ""}
-    )
+    libraries = {LIBRARY_FUSIONS: PRODUCTS, LEVEL: 1} if plan.libraries else {LIBRARY_FUSIONS: ""}
     options = TUNED | libraries | (ONE_CORE if plan.one_core else {})
     return _known(options if hot else options | {LEVEL: 1, NEW_EMITTERS: False})
 
@@ -69,8 +66,8 @@ def fuse(loop: Callable[[PyTree], PyTree], plan: Plan, fused: Callable[[], None]
 
         fused()
         (*others, last), consts = jax.jit(kernel)(*given)
-        last = as_one_kernel(last)
-        return jax.tree.structure(shapes).unflatten(lax.optimization_barrier(([*others, last], consts))[0])
+        last, _ = lax.optimization_barrier((as_one_kernel(last), consts))
+        return jax.tree.structure(shapes).unflatten([*others, last])
 
     return whole
 

@@ -17,7 +17,9 @@ COMBINE = {"reduce_sum": lax.add, "reduce_max": lax.max, "reduce_min": lax.min}
 LANES = 16  # entries of the widest vector
 # XLA copies whatever computes the operand into each slice of the first level, so that level has fewer.
 FIRST_SLICES, LATER_SLICES = 4, 8
-SMALLEST_ROW_REDUCTION = 1024  # entries, below which a reduction along the last axis is not worth another operation
+LONG_AXIS = 32  # XLA splits a longer one itself, into windows that it does not vectorize
+# Entries, below which a reduction is not worth more operations: along the last axis, and along a short earlier one.
+SMALLEST_ROWS, SMALLEST_COLUMNS = 2**10, 2**13
 
 
 def in_blocks(eqn: Any) -> Callable[[Array], Array] | None:
@@ -39,8 +41,8 @@ def in_blocks(eqn: Any) -> Callable[[Array], Array] | None:
 
 def _vectorizes(shape: tuple[int, ...], axis: int) -> bool:
     if math.prod(shape[axis + 1 :]) >= LANES:
-        return shape[axis] > FIRST_SLICES + 1
-    return math.prod(shape[axis + 1 :]) == 1 and shape[axis] >= 2 * LANES and math.prod(shape) >= SMALLEST_ROW_REDUCTION
+        return shape[axis] > LONG_AXIS or (shape[axis] > FIRST_SLICES + 1 and math.prod(shape) >= SMALLEST_COLUMNS)
+    return math.prod(shape[axis + 1 :]) == 1 and shape[axis] >= 2 * LANES and math.prod(shape) >= SMALLEST_ROWS
 
 
 def _along(name: str, array: Array, axis: int, slices: int) -> Array:

@@ -36,6 +36,14 @@ class Value(NamedTuple):
     varies: bool  # whether it differs between runs, and so has the run axis
 
 
+def runs_last(array: Array) -> Array:
+    """An array with its first axis moved last, in memory too. XLA would otherwise read it in strides at each step."""
+    if array.ndim == 1:
+        return array
+    moved = lax.optimization_barrier(array.reshape(len(array), array.size // len(array)).T)
+    return moved.reshape(*array.shape[1:], len(array))
+
+
 def lift(function: Callable[..., PyTree], axis: int) -> Callable[..., PyTree]:
     """`function`, mapped over the `Lanes` among its arguments. If there are any, all of its outputs are `Lanes`."""
 
@@ -48,7 +56,7 @@ def lift(function: Callable[..., PyTree], axis: int) -> Callable[..., PyTree]:
         def flat(*arrays: Any) -> PyTree:
             return function(*treedef.unflatten(arrays))
 
-        return jax.tree.map(Lanes, _vmapped(flat, values, 0) if axis == 0 else _runs_last(flat, values))
+        return jax.tree.map(Lanes, _vmapped(flat, values, 0) if axis == 0 else _with_runs_last(flat, values))
 
     return lifted
 
@@ -58,7 +66,7 @@ def _vmapped(function: Callable[..., PyTree], values: Sequence[Value], axis: int
     return jax.vmap(function, axes, axis)(*(value.array for value in values))
 
 
-def _runs_last(function: Callable[..., PyTree], values: Sequence[Value]) -> PyTree:
+def _with_runs_last(function: Callable[..., PyTree], values: Sequence[Value]) -> PyTree:
     width = next(value.array.shape[-1] for value in values if value.varies)
     shapes = (jax.ShapeDtypeStruct(a.shape[:-1], a.dtype) if varies else a for a, varies in values)
     closed, outputs = jax.make_jaxpr(function, return_shape=True)(*shapes)
@@ -84,6 +92,8 @@ def _apply(eqn: Any, values: list[Value], width: int) -> list[Value]:
         return _walk(inner, values, width)
     if eqn.primitive.name == "scan":
         return _scan(eqn, values, width)
+    if eqn.primitive.name == "cond" and not values[0].varies:
+        return _cond(eqn, values, width)
     extended = any(jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.extended) for var in eqn.invars)
     outputs = None if extended else _with_last_axis(eqn, values, width, bind)
     return [Value(output, True) for output in outputs or _vmapped(bind, values, -1)]
@@ -116,12 +126,20 @@ def _with_last_axis(eqn: Any, values: list[Value], width: int, bind: Callable[..
         numbers = numbers._replace(update_window_dims=(*numbers.update_window_dims, eqn.invars[2].aval.ndim))
         return bind(_wide(values[0], width), values[1].array, _wide(values[2], width), dimension_numbers=numbers)
     if name == "dot_general" and is_unrolled_product(eqn, all(value.varies for value in values)):
-        return [_runs_last(functools.partial(multiply_and_sum, eqn), values)]
+        return [_with_runs_last(functools.partial(multiply_and_sum, eqn), values)]
     return None
 
 
 def _kept_axes(array: Any, varies: bool, rank: int) -> tuple[int, ...]:
     return (*range(jnp.ndim(array) - varies), *[rank] * varies)
+
+
+def _cond(eqn: Any, values: list[Value], width: int) -> list[Value]:
+    def take(branch: Any) -> list[Array]:
+        return [_wide(value, width) for value in _walk(branch, values[1:], width)]
+
+    branches = [functools.partial(take, branch) for branch in eqn.params["branches"]]
+    return [Value(output, True) for output in lax.switch(values[0].array, branches)]
 
 
 def _scan(eqn: Any, values: list[Value], width: int) -> list[Value]:

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test lint docs bench gpu
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python experiments/demo.py
@@ -20,6 +20,12 @@ docs: $(VENV)/.has-docs
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m experiments.benchmarks
+
+# The tests that bear on a device, and the everyday benchmarks. It writes out/gpu/benchmarks.md.
+gpu: $(VENV)/.has-gpu
+	$(BIN)/python -c "import jax; jax.devices('gpu')"
+	$(BIN)/python -m pytest -q tests/engine/test_accelerator.py tests/engine/test_against_numpy.py
+	$(BIN)/python -m experiments.benchmarks --out out/gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

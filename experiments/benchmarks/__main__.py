@@ -16,13 +16,14 @@ import jax
 import gdjax as gd
 from experiments.benchmarks import chart, instruments, report
 from experiments.benchmarks.case import Record, Unavailable, measure, measure_ours
-from experiments.benchmarks.cases import CASES
+from experiments.benchmarks.cases import CASES, EVERYDAY
 from experiments.benchmarks.goals import judge
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m experiments.benchmarks", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default all")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--all", action="store_true", help="every case, and not only the everyday ones")
     parser.add_argument("--out", type=Path, default=Path("out/benchmarks"), help="for benchmarks.json, .md and .png")
     parser.add_argument("--json", type=Path, help="earlier figures for the modes below; by default those in --out")
     mode = parser.add_mutually_exclusive_group()
@@ -32,6 +33,7 @@ def parse() -> argparse.Namespace:
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"there is no case {min(unknown)!r}")
+    options.cases = options.cases or list(CASES if options.all else EVERYDAY)
     options.earlier = None
     if options.only_gdjax or options.update or options.redraw:
         path = options.json or options.out / "benchmarks.json"
@@ -63,10 +65,10 @@ def main() -> int:
     options = parse()
     figures = options.earlier or {"machine": instruments.machine(), "matrix_peak": 0, "cases": {}}
     if options.only_gdjax:
-        figures["cases"] = time_cases(options.cases or list(CASES), figures["cases"])
+        figures["cases"] = time_cases(options.cases, figures["cases"])
     elif not options.redraw:
         figures["matrix_peak"] = max(figures["matrix_peak"], instruments.matrix_peak())
-        figures["cases"] |= time_cases(options.cases or list(CASES), None)
+        figures["cases"] |= time_cases(options.cases, None)
     if not figures["cases"]:
         sys.exit("No case was timed.")
     if not options.only_gdjax:

@@ -36,6 +36,7 @@ class Case:
     rtol: float = 0.01  # by which final losses may be above the usual form's
     atol: float = 1e-4
     flops: float | None = None  # in matrix products, if those are most of the work
+    metric: str = "loss"  # that the peers return
 
 
 def measure(case: Case) -> Record:
@@ -80,7 +81,7 @@ def _first_calls(call: Call) -> tuple[Record, Any]:
 
 def _fault(result: Any, case: Case, record: Record) -> str | None:
     """Why gdjax's work was not the usual form's, if it was not."""
-    losses, steps = np.ravel(result.loss), np.ravel(result.steps)
+    losses, steps = np.ravel(getattr(result, case.metric)), np.ravel(result.steps)
     if losses.size != record["runs"]:
         return f"made {losses.size} runs, not {record['runs']}"
     if case.steps is not None and steps.sum() != case.steps:

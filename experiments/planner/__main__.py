@@ -37,7 +37,7 @@ def time_seeds(path: Path, seeds: range) -> None:
         jax.clear_caches()
 
 
-def fit_and_judge(path: Path) -> int:
+def fit_and_judge(path: Path, prior: str | None) -> int:
     hardware, timings = hardware_of(tuple(jax.devices())), dict(map(json.loads, path.read_text().splitlines()))
     losses = {
         seed: fit.Timed(measure.step_of(generated(seed))[0], {Layout(*layout): time for layout, time in pairs})
@@ -46,7 +46,8 @@ def fit_and_judge(path: Path) -> int:
     }
     unseen = [losses.pop(seed) for seed in list(losses) if seed // 3 % 4 == 3]  # in threes, as widths follow the seed
     version = ".".join(map(str, jax.__version_info__[:2]))
-    fits = json.loads(COEFFICIENTS.read_text()) | {version: fit.fitted(list(losses.values()), hardware)}
+    fits = json.loads(COEFFICIENTS.read_text())
+    fits[version] = fit.fitted(list(losses.values()), hardware, prior and fits[prior])
     COEFFICIENTS.write_text(json.dumps(fits, indent=1) + "\n")
     timing.coefficients.cache_clear()
     regrets = [fit.regret(loss, hardware) for loss in unseen]
@@ -60,10 +61,11 @@ def main() -> int:
     parser.add_argument("command", choices=["time", "fit"])
     parser.add_argument("file", type=Path)
     parser.add_argument("seeds", type=int, nargs="*", default=[0, 120], help="the first, and one past the last")
+    parser.add_argument("--prior", help="a version that has been fitted, such as 0.12, to start from")
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # some generated losses are flat, or look like slips
     if options.command == "fit":
-        return fit_and_judge(options.file)
+        return fit_and_judge(options.file, options.prior)
     time_seeds(options.file, range(*options.seeds))
     return 0
 

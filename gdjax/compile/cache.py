@@ -37,7 +37,8 @@ def use_cache(folder: str | os.PathLike[str] | None = None) -> Path:
     Returns:
         The folder, which is kept under 2 GB and may be deleted at any time.
     """
-    folder = Path(folder or jax.config.jax_compilation_cache_dir or platformdirs.user_cache_dir("gdjax")).expanduser()
+    given = jax.config.values["jax_compilation_cache_dir"]
+    folder = Path(folder or given or platformdirs.user_cache_dir("gdjax")).expanduser()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_compilation_cache_max_size", DISK_BYTES)

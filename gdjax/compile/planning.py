@@ -89,7 +89,8 @@ def pinned_fields(plan: Plan | Mapping[str, Any] | None, width: int | None = Non
     if not isinstance(plan, Plan | Mapping | None):
         raise TypeError(f"plan must be one of a table's plans, or a dict of some of its fields, but is {plan!r:.80}.")
     types = {field.name: field.type for field in dataclasses.fields(Plan)}
-    fields = dict(vars(plan) if isinstance(plan, Plan) else plan or {}) | ({} if width is None else {"width": width})
+    fields: dict[str, Any] = dict(vars(plan) if isinstance(plan, Plan) else plan or {})
+    fields |= {} if width is None else {"width": width}
     for name in ("backend", "step_nanoseconds", "parts"):  # these follow from the devices and the call
         del types[name]
         if isinstance(plan, Plan):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gdjax as gd
-from gdjax.compile import plan
+from gdjax.compile import planning
 from gdjax.compile.hardware import Hardware
 from gdjax.engine import feeds, workers
 from tests.common import assert_same_bits, key, regression, squares
@@ -22,7 +22,7 @@ def sharing(monkeypatch):
     rows, part = [], feeds.Part
 
     def start():
-        monkeypatch.setattr(plan, "PART_NANOSECONDS", 1)
+        monkeypatch.setattr(planning, "PART_NANOSECONDS", 1)
         monkeypatch.setattr(workers, "hardware_of", lambda devices: Hardware("cpu", 3, 0))
         monkeypatch.setattr(feeds, "Part", lambda row, *rest: rows.append(row) or part(row, *rest))
         return rows

@@ -23,7 +23,7 @@ def layouts(step: Step, cohort: int, tile_count: int, flips: bool, hardware: Har
     """The candidates for a cohort of runs. Widths are evened out so that its tiles are a multiple of `tile_count`."""
     lanes = hardware.vector_bytes // 4
     first = {math.ceil(cohort / (tile_count * math.ceil(cohort / (limit * tile_count)))) for limit in FIRST_WIDTHS}
-    last = {min(int(vectors * lanes), max(cohort, lanes)) for vectors in LAST_VECTORS if cohort >= lanes // 2}
+    last = {int(vectors * lanes) for vectors in LAST_VECTORS if cohort >= lanes // 2}
     widest = LARGEST_TILE * hardware.cache_bytes // (step.state_bytes + step.own_bytes + 4 * step.cost.largest)
     # LAPACK takes one matrix at a time anyway, and effects may not batch.
     widest = 1 if step.cost.has_effects or step.cost.factorizes else max(1, widest)
@@ -50,7 +50,8 @@ def finishing_time(step: Step, layout: Layout, tiles: int, hardware: Hardware) -
 
 
 def rewrites_for(step: Step, layout: Layout) -> tuple[str, ...]:
-    unused = {"trigonometry"} if jax.__version_info__ >= (0, 12) else set()
+    # From JAX 0.12, XLA vectorizes its own sine. Before it, reductions in blocks are as often slower as quicker.
+    unused = {"trigonometry" if jax.__version_info__ >= (0, 12) else "reductions"}
     products = sum(step.cost.counts[name] for name in ("shared_matrix", "own_matrix", "convolved"))
     # A sum that XLA reduces costs about as much as 16 multiplications, so this is under a fifth of the step.
     if layout.libraries and products > 64 * step.cost.counts["reduced"]:

@@ -63,7 +63,8 @@ def as_matrices(eqn: Any) -> Callable[[Array, Array], Array] | None:
         return None
     (summed, batch), shapes = eqn.params["dimension_numbers"], [var.aval.shape for var in eqn.invars]
     free = [[axis for axis in range(len(shapes[side])) if axis not in (*summed[side], *batch[side])] for side in (0, 1)]
-    axes = [[("batch", i) for i in range(len(batch[0]))], *([(side, axis) for axis in free[side]] for side in (0, 1))]
+    # Each axis of the result is named by its operand, or None if both have it, and its place there.
+    axes: list[list[Any]] = [[(None, axis) for axis in batch[0]], *([(side, a) for a in free[side]] for side in (0, 1))]
     natural = [*axes[0], *axes[1], *axes[2]]
     wanted = [natural[place] for place in eqn.params.get("permutation", range(len(natural)))]
     swapped = all(free) and wanted[-1][0] == 0

@@ -59,7 +59,9 @@ def features(step: Step, layout: Layout, hardware: Hardware) -> tuple[dict[str, 
     by_run |= {"searches": step.searches, "searched_state": step.searches * step.state_bytes}
     by_tile = {name: counts[name] for name in BY_TILE} | {dispatch: 1, f"{dispatch}_searches": step.searches}
     by_tile |= {f"{dispatch}_{name}": counts[name] for name in ("calls", "operations")}
-    terms = {name: width * count for name, count in by_run.items()} | {f"tile_{k}": n for k, n in by_tile.items()}
+    terms: dict[str, float] = {name: width * count for name, count in by_run.items()} | {
+        f"tile_{k}": n for k, n in by_tile.items()
+    }
     held = width * (step.state_bytes + step.own_bytes + 16 * step.cost.largest)
     vectors = width * 4 / hardware.vector_bytes
     exponents = {

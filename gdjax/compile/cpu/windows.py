@@ -63,8 +63,8 @@ def channels_last(eqn: Any) -> Callable[[Array, Array], Array] | None:
         return None
 
     def ungrouped(operands: tuple[Array, Array]) -> Array:
-        settings = (params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation"))
-        return lax.conv_general_dilated(*operands, *settings, layout)
+        settings = {name: params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")}
+        return lax.conv_general_dilated(*operands, **settings, dimension_numbers=layout)
 
     def convolve(image: Array, kernel: Array) -> Array:
         if (groups := by_feature * by_batch) == 1:

@@ -25,7 +25,7 @@ SLOW, STALLED = 0.25, 0.9  # shares of the violation left after an update. The f
 STALLS = 3  # in a row, each with ten times the weight, after which the violation is minimized by itself
 RUNAWAY = 10  # times a condition's size at the start: the weight is too low to bound the subproblem
 ROUNDING = 16  # machine epsilons of a condition's size, within which it holds
-DIGITS = 0.6  # the share of them that will do when no update gains more
+DIGITS = 0.7  # the share of them that will do when no update gains more
 
 
 class Site(NamedTuple):
@@ -163,8 +163,8 @@ class Outer(NamedTuple):
         duals, now = self.duals, abs(self.shifted(reading.excess))
         tolerance, loose = self._tolerance(reading), self._loose_tolerance(reading)
         remaining = now * jnp.sqrt(duals.weights) / peak(duals.last * jnp.sqrt(duals.weights))
-        rounded = (peak(remaining) > 0.5) & jnp.all(now <= jnp.maximum(loose, tolerance))
-        slow = (remaining > SLOW) & (now > tolerance) & ~rounded
+        clear = now > jnp.maximum(loose, tolerance)  # of rounding, which a higher weight would only magnify
+        rounded, slow = (peak(remaining) > 0.5) & ~clear.any(), (remaining > SLOW) & clear
         return duals._replace(
             multipliers=self.multipliers(reading.excess) * duals.unit,
             weights=jnp.minimum(duals.weights * jnp.where(slow, 10, 1), duals.largest),
@@ -187,7 +187,8 @@ class Outer(NamedTuple):
     def _too_stiff(self, reading: Reading, estimate: Array) -> Array:
         """The active conditions that nearly hold, under far more weight than they seem to need."""
         near = abs(self.shifted(reading.excess)) <= self._size(reading) / TOO_STIFF
-        heavy = (self.duals.weights > TOO_STIFF * estimate) & (estimate > 0) & (self.duals.lowerings < LOWERINGS)
+        most = min(TOO_STIFF, 2 * self.eps**-0.25) * estimate  # float32 has fewer digits to spare
+        heavy = (self.duals.weights > most) & (estimate > 0) & (self.duals.lowerings < LOWERINGS)
         return near & heavy & (self.multipliers(reading.excess) != 0)
 
     def _lowered(self, stiff: Array) -> Duals:
@@ -208,7 +209,8 @@ class Outer(NamedTuple):
         return (reading.change + reading.limit) / self.duals.unit
 
     def _tolerance(self, reading: Reading) -> Array:
-        return jnp.maximum(ROUNDING * self.eps * self._size(reading), self.duals.slack)
+        """A condition whose terms all vanish at the solution counts as having an epsilon of its first size."""
+        return jnp.maximum(ROUNDING * self.eps * (self._size(reading) + self.eps), self.duals.slack)
 
     def _loose_tolerance(self, reading: Reading) -> Array:
         return self.eps**DIGITS * (self._size(reading) + self.duals.recent)

@@ -278,12 +278,11 @@ class Call(NamedTuple):
     def of(cls, given: Keywords) -> Call:
         loss, rows = LossOptions.of(given), DataOptions.of(given)
         rule, stopping = _rule_of(given["rule"], loss, rows), Stopping.of(given, rows.sampler)
-        rule, constraints = (
-            with_sets(rule, given["constraints"], given["keep"]) if given["constraints"] else (rule, None)
-        )
-        call = cls(
-            loss, StartOptions.of(given, rows), with_reductions(rule), rows, stopping, Reporting.of(given), constraints
-        )
+        constraints = None
+        if given["constraints"]:
+            rule, constraints = with_sets(rule, given["constraints"], given["keep"])
+        start, reporting = StartOptions.of(given, rows), Reporting.of(given)
+        call = cls(loss, start, with_reductions(rule), rows, stopping, reporting, constraints)
         return call._replace(rule=with_budget(call.rule, call.start.offset + call.budget))
 
     @property

@@ -12,7 +12,9 @@ from gdjax.rules.line_search import *  # noqa: F403
 from gdjax.rules.muon import Muon
 from gdjax.rules.optax_bridge import from_optax, to_optax
 from gdjax.rules.prodigy import Prodigy
-from gdjax.rules.prox.constraints import Ball, Box, Orthogonal, Projection, Simplex, Sphere
+from gdjax.rules.prox.block_sets import Ball, Simplex, Sphere
+from gdjax.rules.prox.constraints import Box, Projection
+from gdjax.rules.prox.orthogonal import Orthogonal
 from gdjax.rules.prox.penalties import L1, L2, ElasticNet, GroupLasso, Proximal
 from gdjax.rules.prox.term import Term
 from gdjax.rules.prox.wrappers import Constrained, Penalized

@@ -14,8 +14,8 @@ from gdjax.run.status import RUNNING, Status
 
 def permitted(rule: AugmentedLagrangian, run: Any, status: Array, stuck: Array) -> Array:
     """The `status` that a check has chosen, or RUNNING if it ends only a subproblem."""
-    holds, infeasible = rule.verdict(run.memory, run.extras[0].reading)
-    accepted = jnp.all(flatten(run.x) == flatten(run.point))  # the reading is of `x`
+    holds, infeasible = rule.verdict(run.memory, run.extras[0].values)
+    accepted = jnp.all(flatten(run.x) == flatten(run.point))  # the values are of `x`
     awaits_test = status < RUNNING
     allowed = accepted & (holds | (infeasible & (awaits_test | (stuck & (status == Status.STALLED)))))
     return jnp.where(allowed, status, run.status)

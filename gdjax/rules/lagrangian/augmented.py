@@ -10,8 +10,8 @@ from jax import Array
 
 from gdjax.pytree import PyTree, flatten, peak, real_dtype, static, tree_dot, tree_norm, tree_sub, tree_where
 from gdjax.rules.base import Evaluation, Objective, Rule, Tick
-from gdjax.rules.lagrangian.conditions import Conditions, Reading
-from gdjax.rules.lagrangian.duals import Duals, Outer, Site
+from gdjax.rules.lagrangian.conditions import Conditions, ConditionValues
+from gdjax.rules.lagrangian.duals import Duals, Observation, Outer
 from gdjax.rules.prox.term import Term
 from gdjax.rules.wrapper import Wrapper, total_penalty
 
@@ -75,10 +75,10 @@ class AugmentedLagrangian(_Conditioned):
         # A parameter that starts at 0 shows no size. The guess sets only the first weights.
         sizes = jnp.where(memory.duals.unset & (point == 0), 1, point)
         loss_change = tree_norm(sizes * flatten(found.grad))
-        site = Site(self.conditions.read(x, sizes), found.value.astype(point.dtype), loss_change)
+        seen = Observation(self.conditions.read(x, sizes), found.value.astype(point.dtype), loss_change)
         stationary = found.stationary if found.minimum is None else found.stationary | found.minimum
         grad = subproblem.augmented(x, found.grad)
-        return found._replace(grad=grad, extras=(site, found.extras), stationary=stationary, minimum=None)
+        return found._replace(grad=grad, extras=(seen, found.extras), stationary=stationary, minimum=None)
 
     def accepts(self, x: PyTree, memory: Augmented, g: PyTree, tick: Tick) -> Array:
         return self.rule.accepts(x, memory.inner, g, self._inner_tick(memory, tick))
@@ -107,10 +107,10 @@ class AugmentedLagrangian(_Conditioned):
         """Without the conditions, which no rule can keep by itself."""
         return self.rule.solved_by(other)
 
-    def verdict(self, memory: Augmented, reading: Reading) -> tuple[Array, Array]:
+    def verdict(self, memory: Augmented, values: ConditionValues) -> tuple[Array, Array]:
         """Whether a minimum of the subproblem at this point solves the problem, and whether it shows it infeasible."""
         outer = self.outer(memory.duals)
-        return outer.holds(reading), outer.is_infeasible(reading)
+        return outer.holds(values), outer.is_infeasible(values)
 
     def multipliers(self, x: PyTree, memory: Augmented) -> Array:
         """As a flat vector. They are NaN while no feasible point is in sight."""
@@ -121,6 +121,6 @@ class AugmentedLagrangian(_Conditioned):
         return peak(self.outer(memory.duals).violation(self.conditions.excess(x)))
 
     def _inner_tick(self, memory: Augmented, tick: Tick) -> Tick:
-        site, extras = tick.extras
-        penalty = self.outer(memory.duals).penalty(site.reading.excess)
+        seen, extras = tick.extras
+        penalty = self.outer(memory.duals).penalty(seen.values.excess)
         return tick._replace(value=total_penalty([tick.value, penalty]), extras=extras)

@@ -68,7 +68,7 @@ class AtLeast(Condition):
     sign = -1
 
 
-class Reading(NamedTuple):
+class ConditionValues(NamedTuple):
     """The conditions at one point, as flat vectors."""
 
     excess: Array  # 0 where an equality holds, and at most 0 where an inequality does
@@ -108,7 +108,7 @@ class Conditions(Record):
     def excess(self, x: PyTree) -> Array:
         return jnp.concatenate([part.excess(x) for part in self.each])
 
-    def read(self, x: PyTree, sizes: Array) -> Reading:
+    def read(self, x: PyTree, sizes: Array) -> ConditionValues:
         """`sizes` are those of the parameters, as a flat vector."""
 
         def change(index: Array) -> Array:
@@ -116,7 +116,7 @@ class Conditions(Record):
 
         changes = abs(jax.vmap(change)(jnp.arange(PROBES)))
         limits = jnp.concatenate([part.sides(x)[1] for part in self.each])
-        return Reading(self.excess(x), jnp.where(jnp.isfinite(changes), changes, 0).max(0), abs(limits))
+        return ConditionValues(self.excess(x), jnp.where(jnp.isfinite(changes), changes, 0).max(0), abs(limits))
 
     def plus_gradient(self, x: PyTree, g: PyTree, multipliers: Array) -> PyTree:
         """g + J^T multipliers. An inequality that holds adds nothing, even where it has no gradient, as a norm at 0."""

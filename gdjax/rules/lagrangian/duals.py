@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from gdjax.pytree import dot, peak, ratio, tree_where
-from gdjax.rules.lagrangian.conditions import Reading
+from gdjax.rules.lagrangian.conditions import ConditionValues
 
 # On Hock and Schittkowski's problems, a tenfold change of either of the first two matters little.
 STIFFNESS = 30  # a first weight, over the loss's own change. Each update divides the violation by about this
@@ -28,10 +28,10 @@ ROUNDING = 16  # machine epsilons of a condition's size, within which it holds
 DIGITS = 0.7  # the share of them that will do when no update gains more
 
 
-class Site(NamedTuple):
+class Observation(NamedTuple):
     """What the outer iteration needs of a point."""
 
-    reading: Reading
+    values: ConditionValues
     loss: Array
     loss_change: Array  # if each parameter changed by its own size
 
@@ -107,66 +107,65 @@ class Outer(NamedTuple):
     def violation(self, excess: Array) -> Array:
         return jnp.where(self.equality, abs(excess), jnp.maximum(excess, 0))
 
-    def holds(self, reading: Reading) -> Array:
+    def holds(self, values: ConditionValues) -> Array:
         """Whether a minimum of the subproblem here is one of the problem."""
-        return ~self.duals.restoring & jnp.all(abs(self.shifted(reading.excess)) <= self._tolerance(reading))
+        return ~self.duals.restoring & jnp.all(abs(self.shifted(values.excess)) <= self._tolerance(values))
 
-    def is_infeasible(self, reading: Reading) -> Array:
+    def is_infeasible(self, values: ConditionValues) -> Array:
         """Whether a minimum of the subproblem here is one of the violation, and clearly above 0."""
-        violation = self._scaled_violation(reading)
+        violation = self._scaled_violation(values)
         fell = dot(violation, violation) <= self.duals.least / 100
-        return self.duals.restoring & ~fell & jnp.any(violation > self._loose_tolerance(reading))
+        return self.duals.restoring & ~fell & jnp.any(violation > self._loose_tolerance(values))
 
-    def advanced(self, site: Site, gain: Array, exhausted: Array) -> tuple[Duals, Array, Array]:
+    def advanced(self, seen: Observation, gain: Array, exhausted: Array) -> tuple[Duals, Array, Array]:
         """After an accepted step: the new state, whether the subproblem has changed, and whether it is a new one.
 
         `gain` is what the next step predicts. A new subproblem begins at the least violated point so far.
         """
-        duals, reading = self.duals, site.reading
-        shifted, violation = self.shifted(reading.excess), self._scaled_violation(reading)
+        duals, values = self.duals, seen.values
+        shifted, violation = self.shifted(values.excess), self._scaled_violation(values)
         quiet = jnp.where(gain <= INEXACT * dot(duals.weights * shifted, shifted), duals.quiet + 1, 0)
-        estimate, broken = self._estimate(site), ~self.holds(reading)
-        stiff = self._too_stiff(reading, estimate)
-        ran_away = jnp.any(violation > RUNAWAY + self._size(reading) / 100)
+        estimate, broken = self._estimate(seen), ~self.holds(values) & ~duals.restoring
+        stiff = self._too_stiff(values, estimate) & ~duals.restoring
+        ran_away = jnp.any(violation > RUNAWAY + self._size(values) / 100)
         least = jnp.minimum(duals.least, dot(violation, violation))
         restored = duals._replace(
             weights=jnp.maximum(duals.weights, estimate), least=least, restoring=jnp.asarray(False)
         )
         # By falling priority: when each case holds, the state that follows, and whether the subproblem is a new one.
         cases = [
-            (duals.unset, self._first(site), True),
-            (duals.restoring & ~self.is_infeasible(reading), restored, True),
-            (duals.restoring, None, False),
+            (duals.unset, self._first(seen), True),
+            (duals.restoring & ~self.is_infeasible(values), restored, True),
             (broken & (ran_away | (duals.stalls >= STALLS)), self._retreated(restoring=~ran_away), True),
             (stiff.any(), self._lowered(stiff), False),
-            (broken & ((quiet >= QUIET_STEPS) | exhausted), self._updated(reading)._replace(least=least), False),
+            (broken & ((quiet >= QUIET_STEPS) | exhausted), self._updated(values)._replace(least=least), False),
         ]
-        unchanged = following = duals._replace(quiet=quiet), jnp.asarray(False), jnp.asarray(False)
+        following = duals._replace(quiet=quiet), jnp.asarray(False), jnp.asarray(False)
         for holds, state, is_new in reversed(cases):
-            outcome = state and (state._replace(quiet=jnp.zeros_like(quiet)), jnp.asarray(True), jnp.asarray(is_new))
-            following = tree_where(holds, outcome or unchanged, following)
+            outcome = state._replace(quiet=jnp.zeros_like(quiet)), jnp.asarray(True), jnp.asarray(is_new)
+            following = tree_where(holds, outcome, following)
         return following
 
-    def _first(self, site: Site) -> Duals:
+    def _first(self, seen: Observation) -> Duals:
         """Where the loss is level its scale is unknown, so the violation is first reduced by itself."""
-        size = site.reading.change + abs(site.reading.excess)
+        size = seen.values.change + abs(seen.values.excess)
         duals = self.duals._replace(unit=jnp.where(size > 0, size, 1))
-        violation, level = self.violation(site.reading.excess) / duals.unit, site.loss_change == 0
-        scale = jnp.where(level, jnp.where(site.loss == 0, 1, abs(site.loss)), site.loss_change)
+        violation, level = self.violation(seen.values.excess) / duals.unit, seen.loss_change == 0
+        scale = jnp.where(level, jnp.where(seen.loss == 0, 1, abs(seen.loss)), seen.loss_change)
         weight = jnp.clip(STIFFNESS * scale, float(jnp.finfo(scale.dtype).tiny), duals.largest)
         return duals._replace(
             weights=jnp.full_like(size, weight), least=dot(violation, violation), restoring=level & violation.any()
         )
 
-    def _updated(self, reading: Reading) -> Duals:
+    def _updated(self, values: ConditionValues) -> Duals:
         """New multipliers, and higher weights for the conditions whose violation has hardly fallen."""
-        duals, now = self.duals, abs(self.shifted(reading.excess))
-        tolerance, loose = self._tolerance(reading), self._loose_tolerance(reading)
+        duals, now = self.duals, abs(self.shifted(values.excess))
+        tolerance, loose = self._tolerance(values), self._loose_tolerance(values)
         remaining = now * jnp.sqrt(duals.weights) / peak(duals.last * jnp.sqrt(duals.weights))
         clear = now > jnp.maximum(loose, tolerance)  # of rounding, which a higher weight would only magnify
         rounded, slow = (peak(remaining) > 0.5) & ~clear.any(), (remaining > SLOW) & clear
         return duals._replace(
-            multipliers=self.multipliers(reading.excess) * duals.unit,
+            multipliers=self.multipliers(values.excess) * duals.unit,
             weights=jnp.minimum(duals.weights * jnp.where(slow, 10, 1), duals.largest),
             last=now,
             recent=jnp.maximum(duals.recent / 2, now),
@@ -184,12 +183,12 @@ class Outer(NamedTuple):
             restoring=restoring,
         )
 
-    def _too_stiff(self, reading: Reading, estimate: Array) -> Array:
+    def _too_stiff(self, values: ConditionValues, estimate: Array) -> Array:
         """The active conditions that nearly hold, under far more weight than they seem to need."""
-        near = abs(self.shifted(reading.excess)) <= self._size(reading) / TOO_STIFF
+        near = abs(self.shifted(values.excess)) <= self._size(values) / TOO_STIFF
         most = min(TOO_STIFF, 2 * self.eps**-0.25) * estimate  # float32 has fewer digits to spare
         heavy = (self.duals.weights > most) & (estimate > 0) & (self.duals.lowerings < LOWERINGS)
-        return near & heavy & (self.multipliers(reading.excess) != 0)
+        return near & heavy & (self.multipliers(values.excess) != 0)
 
     def _lowered(self, stiff: Array) -> Duals:
         weights, lowerings = self.duals.weights, self.duals.lowerings
@@ -197,20 +196,20 @@ class Outer(NamedTuple):
             weights=jnp.where(stiff, weights / 100, weights), lowerings=jnp.where(stiff, lowerings + 1, lowerings)
         )
 
-    def _estimate(self, site: Site) -> Array:
+    def _estimate(self, seen: Observation) -> Array:
         """The weights that a start at this point would get, or 0."""
-        shrinkage = ratio(self.duals.unit, site.reading.change + abs(site.reading.excess))
-        return jnp.minimum(STIFFNESS * site.loss_change * shrinkage * shrinkage, self.duals.largest)
+        shrinkage = ratio(self.duals.unit, seen.values.change + abs(seen.values.excess))
+        return jnp.minimum(STIFFNESS * seen.loss_change * shrinkage * shrinkage, self.duals.largest)
 
-    def _scaled_violation(self, reading: Reading) -> Array:
-        return self.violation(reading.excess) / self.duals.unit
+    def _scaled_violation(self, values: ConditionValues) -> Array:
+        return self.violation(values.excess) / self.duals.unit
 
-    def _size(self, reading: Reading) -> Array:
-        return (reading.change + reading.limit) / self.duals.unit
+    def _size(self, values: ConditionValues) -> Array:
+        return (values.change + values.limit) / self.duals.unit
 
-    def _tolerance(self, reading: Reading) -> Array:
+    def _tolerance(self, values: ConditionValues) -> Array:
         """A condition whose terms all vanish at the solution counts as having an epsilon of its first size."""
-        return jnp.maximum(ROUNDING * self.eps * (self._size(reading) + self.eps), self.duals.slack)
+        return jnp.maximum(ROUNDING * self.eps * (self._size(values) + self.eps), self.duals.slack)
 
-    def _loose_tolerance(self, reading: Reading) -> Array:
-        return self.eps**DIGITS * (self._size(reading) + self.duals.recent)
+    def _loose_tolerance(self, values: ConditionValues) -> Array:
+        return self.eps**DIGITS * (self._size(values) + self.duals.recent)

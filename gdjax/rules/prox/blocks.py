@@ -70,3 +70,12 @@ def trust_region_factor(a: Array, b: Array, total: Total = row_total) -> Array:
         return mu + divided(jnp.maximum(norm - 1, 0), total(divided(p, norm) ** 2 / (b + mu)))
 
     return b / (b + jax.lax.fori_loop(0, NEWTON_STEPS, newton, jnp.zeros_like(size)))
+
+
+def rounding(x: Array) -> float:
+    return 4 * float(jnp.finfo(x.dtype).eps)
+
+
+def unless_inside(inside: Array, x: Array, projected: Array) -> Array:
+    """`projected`, or `x` itself if it is inside but for rounding, so that a continued run equals an unbroken one."""
+    return jnp.where(inside, jax.lax.stop_gradient(x) + (projected - jax.lax.stop_gradient(projected)), projected)

@@ -97,7 +97,7 @@ class WarmupCosine(Curve):
         return dataclasses.replace(self, steps=steps if isinstance(steps, jax.core.Tracer) else max(steps, 1))
 
     def ending(self, last: int) -> End | None:
-        lr, steps, end = np.broadcast_arrays(self.lr, np.ceil(np.atleast_1d(self.steps)), self.end)
+        lr, steps, end = np.broadcast_arrays(self.lr, np.ceil(np.array(self.steps, ndmin=1)), self.end)
         ended = (steps <= last) & (end <= NEGLIGIBLE * lr) & (lr > 0)
         return min(map(End, steps[ended].astype(int).tolist(), end[ended].tolist()), default=None)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdjax.pytree import PyTree, flatten, peak, real_dtype, static, tree_dot, tree_norm, tree_sub, tree_where
+from gdjax.pytree import PyTree, field, flatten, peak, real_dtype, static, tree_dot, tree_norm, tree_sub, tree_where
 from gdjax.rules.base import Evaluation, Objective, Rule, Tick
 from gdjax.rules.lagrangian.conditions import Conditions, ConditionValues
 from gdjax.rules.lagrangian.duals import Duals, Observation, Outer
@@ -23,7 +23,7 @@ class Augmented(NamedTuple):
 
 
 class _Conditioned(Wrapper):
-    conditions: Conditions
+    conditions: Conditions = field()
     eps: float = static()  # of the coarsest parameter
 
     def outer(self, duals: Duals) -> Outer:
@@ -33,7 +33,7 @@ class _Conditioned(Wrapper):
 class Subproblem(_Conditioned):
     """The rule's problem, with the smooth penalty of these multipliers and weights added."""
 
-    duals: Duals
+    duals: Duals = field()
 
     def augmented(self, x: PyTree, g: PyTree) -> PyTree:
         return self.conditions.plus_gradient(x, g, self.outer(self.duals).multipliers(self.conditions.excess(x)))
@@ -76,7 +76,9 @@ class AugmentedLagrangian(_Conditioned):
         sizes = jnp.where(memory.duals.unset & (point == 0), 1, point)
         loss_change = tree_norm(sizes * flatten(found.grad))
         seen = Observation(self.conditions.read(x, sizes), found.value.astype(point.dtype), loss_change)
-        stationary = found.stationary if found.minimum is None else found.stationary | found.minimum
+        stationary = found.stationary
+        if stationary is not None and found.minimum is not None:  # which speaks only of the subproblem
+            stationary |= found.minimum
         grad = subproblem.augmented(x, found.grad)
         return found._replace(grad=grad, extras=(seen, found.extras), stationary=stationary, minimum=None)
 

@@ -72,7 +72,7 @@ class QuadraticModel(NamedTuple):
         identity = jnp.eye(len(slope), dtype=slope.dtype)
 
         def refine(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], None]:
-            damping, least, guess, _, _ = carry
+            damping, least, guess = carry[:3]
             upper = triangular_factor(jnp.concatenate([self.upper.T, jnp.sqrt(damping) * identity], axis=1))
             u = solve(upper, slope)
             length = jnp.sqrt(dot(u, u))
@@ -82,7 +82,8 @@ class QuadraticModel(NamedTuple):
 
         zero = jnp.zeros_like(unit)
         guess = jnp.minimum(guess, jnp.sqrt(dot(slope, slope)) / limit)
-        damping, _, _, u, length = lax.scan(refine, (zero, zero, guess, slope, zero), length=3)[0]
+        start: tuple[Array, ...] = zero, zero, guess, slope, zero
+        damping, _, _, u, length = lax.scan(refine, start, length=3)[0]
         u = u * (-unit * jnp.minimum(ratio(limit, length), 1))
         scaled = u if self.basis is None else times(self.basis.T, u)
         return ratio(scaled, self.scale), unit * jnp.minimum(length, limit), damping

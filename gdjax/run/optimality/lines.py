@@ -69,6 +69,7 @@ class Walk(Record):
     place: Array  # twice the line's row, and 1 more when going backward
     # XLA may round one expression differently in each of its uses, so only `place` depends on whether the walk stays.
     last_place: Array
+    repeats: Array  # of that place, which are limited so that no such rounding can keep the walk there
     length: Array  # the next, if it does
     noise: Array
     forward_noise: Array
@@ -80,7 +81,7 @@ class Walk(Record):
     @classmethod
     def empty(cls, like: Array) -> Walk:
         place, zero, no = jnp.zeros((), jnp.int32), jnp.zeros((), like.dtype), jnp.zeros((), bool)
-        return cls(place, place, zero, zero, zero, jnp.zeros_like(like), zero, no, no)
+        return cls(place, place, place, zero, zero, zero, jnp.zeros_like(like), zero, no, no)
 
     def request(self, space: Space, expansion: Expansion, prediction: Prediction, lines: Lines) -> tuple[Array, Array]:
         """Where the loss is needed next, and how far along its line that is."""
@@ -121,6 +122,8 @@ class Walk(Record):
         found = deepest > resolution
         worth_shortening = (length * prediction.gain > resolution) & (length > GROWTH**-8.0)
         stays = ~sampling & jnp.where(shortens, ~found & worth_shortening, ~rose & (length > 0) & (length < last))
+        repeats = jnp.where(self.place == self.last_place, self.repeats + 1, 0)
+        stays &= repeats < 2 * jnp.finfo(point.dtype).maxexp  # enough to cross the dtype's whole range
 
         end = 2 * len(lines.last)
         places = jnp.arange(end, dtype=jnp.int32)
@@ -130,6 +133,7 @@ class Walk(Record):
         walked = Walk(
             place=jnp.where(stays, self.place, following),
             last_place=self.place,
+            repeats=repeats,
             length=jnp.where(shortens, length / 4, jnp.minimum(GROWTH * length, last)),
             noise=noise,
             forward_noise=error,

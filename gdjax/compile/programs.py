@@ -25,6 +25,7 @@ from gdjax.compile.plan import Plan
 from gdjax.compile.signature import LeafSpec, Signature, Varies
 from gdjax.compile.stages import BEGIN, Controls, Stacked, Stage, Tile
 from gdjax.core.tracing import Code, is_traced
+from gdjax.core.unstable import opened
 from gdjax.data.source import Streamed
 from gdjax.pytree import PyTree, tree_bytes
 from gdjax.run.loop import Loop
@@ -120,15 +121,15 @@ class Programs:
         shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[skipped:], a.dtype), traced.out_info)
         self.kept.shapes[stage] = shapes
         closed = for_backend(traced.jaxpr, plan.backend, plan.rewrites, problem.config.noisy and not problem.verifies)
-        return Source(closed, arguments, jax.tree.structure(shapes), self._options(stage))
+        return Source(closed, arguments, jax.tree.structure(shapes), self._options(stage, closed))
 
-    def _options(self, stage: Stage) -> dict[str, Any]:
+    def _options(self, stage: Stage, closed: Any) -> dict[str, Any]:
         plan, problem = self.plan, self.signature.problem
         if plan.backend != "cpu":
             return accelerator.OPTIONS.get(plan.backend, {})
         light = stage == BEGIN or (stage.totals is not None and problem.val_data is None)
         light |= stage.verifies and stage.block is None and plan.width == 1
-        options = compiler_options(plan, hot=not light)
+        options = compiler_options(plan, opened(closed), hot=not light)
         return options | wrapper_options() if stage in self._kernels and not _may_measure(problem) else options
 
     def blank_feed(self, stage: Stage) -> tuple[PyTree, PyTree]:

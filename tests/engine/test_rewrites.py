@@ -12,6 +12,7 @@ from gdjax.compile.cpu import rewrites
 from gdjax.compile.cpu.trigonometry import sine_or_cosine
 from gdjax.core.jaxpr import is_plain_product
 from gdjax.core.unstable import eval_jaxpr
+from tests.common import finished, python
 
 NHWC, NCHW = ("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "CWNH")
 
@@ -120,3 +121,16 @@ def test_sine_and_cosine(name):
     x = np.float32(rng.uniform(-9, 9, 100_000))
     found = function(np.append(x[:-3], np.float32([1e9, np.inf, np.nan])))
     assert (found[:-3] == function(x)[:-3]).all() and np.isnan(found[-2:]).all()
+
+
+def test_an_arctangent_in_float64_does_not_crash():
+    code = """
+import jax; jax.config.update("jax_enable_x64", True)
+import jax.numpy as jnp, numpy as np, gdjax as gd
+x = np.linspace(-4900, -460, 25)
+def model(p):
+    return p[0] - p[1] * x - jnp.arctan(p[2] / (x - p[3])) / np.pi
+y = model([0.2, -6e-6, 1200, -180])
+assert gd.minimize(lambda p: jnp.sum((model(p) - y) ** 2), np.array([0.1, -1e-5, 1000, -100])).loss < 1e-20
+"""
+    finished(python("-c", code))

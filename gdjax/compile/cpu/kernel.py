@@ -11,14 +11,13 @@ from jax import lax
 
 from gdjax.compile.options import LIBRARY_FUSIONS
 from gdjax.compile.plan import Plan
-from gdjax.core.jaxpr import ALONG_AXES, CALLS, CONTROL, ELEMENTWISE, REARRANGING, is_plain_product
+from gdjax.core.jaxpr import ALONG_AXES, CALLS, CONTROL, ELEMENTWISE, REARRANGING, TRANSCENDENTAL, is_plain_product
 from gdjax.core.tracing import equations
 from gdjax.core.unstable import as_one_kernel, eval_jaxpr, opened
 from gdjax.pytree import PyTree
 
 TUNED = {
     "xla_cpu_enable_platform_dependent_math": False,  # its rsqrt runs one number at a time
-    "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_copy_insertion_use_region_analysis": True,  # avoids copying the optimizer state at each step
 }
 # With this order a step's operations are not handed to threads that must first wake. Leave xla_cpu_multi_thread_eigen
@@ -30,11 +29,13 @@ KERNEL_SIZE = 3000  # operations; a larger kernel takes too long to compile
 KERNEL_OPERATIONS = ELEMENTWISE | ALONG_AXES | REARRANGING | CALLS | CONTROL
 
 
-def compiler_options(plan: Plan, hot: bool = True) -> dict[str, Any]:
+def compiler_options(plan: Plan, jaxpr: Any, hot: bool = True) -> dict[str, Any]:
     """XLA's options for a program. One that is not `hot` does little of the work, so it is set to compile quickly."""
     # Where library routines do the work, LLVM's costly passes gain nothing.
     libraries = {LIBRARY_FUSIONS: PRODUCTS, LEVEL: 1} if plan.libraries else {LIBRARY_FUSIONS: ""}
     options = TUNED | libraries | (ONE_CORE if plan.one_core else {})
+    if not _may_crash_in_atan(jaxpr):
+        options["xla_cpu_prefer_vector_width"] = 512
     return _known(options if hot else options | {LEVEL: 1, NEW_EMITTERS: False})
 
 
@@ -70,6 +71,17 @@ def fuse(loop: Callable[[PyTree], PyTree], plan: Plan, fused: Callable[[], None]
         return jax.tree.structure(shapes).unflatten([*others, last])
 
     return whole
+
+
+def _may_crash_in_atan(jaxpr: Any) -> bool:
+    """Before JAX 0.12, XLA's arctangent of a 512-bit vector reads a misaligned argument. Other functions call it."""
+    if jax.__version_info__ >= (0, 12):
+        return False
+    return any(
+        eqn.primitive.name in ("atan", "atan2", "asin", "acos")
+        or (eqn.primitive.name in TRANSCENDENTAL and eqn.outvars[0].aval.dtype.kind == "c")
+        for eqn in equations(jaxpr)
+    )
 
 
 def _fits_kernel(eqn: Any) -> bool:

@@ -44,7 +44,7 @@ INSTEAD = {
     "x_scale": "The default rules do not depend on the parameters' units, so leave it out.",
     "kwargs": "Pass the loss's keywords as a dict, args=.",
     "lr learning_rate": "A rate belongs to its rule, as in gd.Adam(1e-3).",
-    "seeds prune search width": "It is a keyword of sweep.",
+    "seeds prune search width plan": "It is a keyword of sweep.",
     "diff": "It is a keyword of minimize.",
 }
 P = ParamSpec("P")

@@ -34,7 +34,7 @@ def solo_group(
     given = spread.sharding.mesh if spread is not None else None if devices else ambient
     if given is None and (devices is None or len(devices) == 1):
         home = next((tuple(leaf.devices()) for leaf in arrays if leaf.committed), None)
-        return RunGroup(job, Workers(devices or home or local_devices()[:1]), None, solo=True), lambda result: result
+        return RunGroup(job, Workers(devices or home or local_devices()[:1]), solo=True), lambda result: result
     if spread is not None and devices is not None and set(devices) != spread.sharding.device_set:
         raise ValueError("devices differs from the devices that the start or the data is sharded over. Leave it out.")
     mesh = row_mesh(devices or ()) if given is None else _automatic(given)
@@ -47,7 +47,7 @@ def solo_group(
             result = jax.tree.map(lambda leaf: _with_axes_of(ambient, leaf), result)
         return _sharded_like_start(result, job)
 
-    return RunGroup(dataclasses.replace(job, problem=problem, origin=origin), workers, None, solo=True), restore
+    return RunGroup(dataclasses.replace(job, problem=problem, origin=origin), workers, solo=True), restore
 
 
 def chain_group(

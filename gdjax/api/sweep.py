@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from gdjax.api.checks import check_call, check_flags, explains_keywords, warn_of_ended_schedules, warn_of_unused_seed
+from gdjax.compile.plan import Plan
 from gdjax.core.unstable import is_tracing
 from gdjax.engine.group import RunGroup
 from gdjax.engine.hosts import Hosts
@@ -66,6 +67,7 @@ def sweep(
     search: BasinHopping | None = None,
     prune: Strategy | None = None,
     width: int | None = None,
+    plan: Plan | Mapping[str, Any] | None = None,
     progress: bool | None = None,
     callback: Callable[[Any], Any] | Observer | Sequence[Any] | None = None,
     checkpoint: str | os.PathLike[str] | Checkpoint | None = None,
@@ -85,6 +87,7 @@ def sweep(
             batch order and noise.
         prune: A `SuccessiveHalving` or another `Strategy`, to stop the worse settings early.
         width: The number of runs that step in lockstep, in place of the plan's own choice.
+        plan: One of an earlier table's `plans`, or a dict of some of its fields, to use in place of gdjax's choice.
         devices: Where to run. The default is every local device.
     """
     arguments = dict(locals()) | {"seed": _seed_axis(seeds)}
@@ -114,7 +117,7 @@ def sweep(
         coords = Coordinates.of(cells, jobs)
         acting: Search | None = None if prune is None else Pruning(prune, cells, jobs, coords)
         acting = acting if search is None else Chains(search, jobs)
-        groups = [(acting.group if acting else RunGroup)(job, workers, execution.width) for job in jobs]
+        groups = [(acting.group if acting else RunGroup)(job, workers, execution.pinned) for job in jobs]
         executed = execute(Runs, groups, execution, call, coords, acting)
         if may_stop:
             warn_of_ended_schedules(jobs, executed.results)

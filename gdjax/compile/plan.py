@@ -9,6 +9,7 @@ from gdjax.core.jaxpr import is_plain_product, is_tiny_product, multiplications
 
 CACHE_BYTES = 2**19  # that a chunk of rows may take. It is fixed, since a chunk's size is stored and changes rounding
 GATHER_BYTES = 2**18  # of batches that are gathered ahead, which must leave room in the cache
+LOOPED_WIDTH = 64  # runs, in four of the widest vectors
 KERNEL_PRODUCTS = 2**14  # multiplications for a whole tile, up to which a product is written out
 
 
@@ -38,6 +39,10 @@ class Plan:
     def __post_init__(self) -> None:
         object.__setattr__(self, "rewrites", tuple(self.rewrites))  # a file holds a list
 
+    @property
+    def keeps_slots(self) -> bool:
+        return self.backend == "cpu" and needs_own_slots(self.width, self.axis)
+
     def leading(self, by_tile: bool = False) -> tuple[int, ...]:
         """The axes that a tile set puts before one run's array. Those of length 1 are left out."""
         return tuple(size for size in (self.tiles, 1 if by_tile else self.width) if size > 1)
@@ -57,3 +62,12 @@ class Plan:
             "matrices transposed": self.flipped,
         }
         return ", ".join([f"{self.backend}: tiles of {self.width}", *filter(features.get, features)])
+
+
+def needs_own_slots(width: int, axis: int) -> bool:
+    """Whether each run must always take the same slot of a tile on a CPU.
+
+    LLVM fuses multiplies and adds differently in a vector loop, in its remainder and in unrolled code, so the slot can
+    change rounding. Only a last run axis of whole, long vector loops treats all slots alike.
+    """
+    return width > 1 and not (axis and width % LOOPED_WIDTH == 0)

@@ -11,7 +11,7 @@ from gdjax.compile.cpu import planner, timing
 from gdjax.compile.cpu.rewrites import IN_LOSS, IN_PROGRAM
 from gdjax.compile.cpu.timing import Layout, Step
 from gdjax.compile.hardware import Hardware
-from gdjax.compile.plan import GATHER_BYTES, Plan
+from gdjax.compile.plan import GATHER_BYTES, Plan, needs_own_slots
 from gdjax.compile.signature import Signature
 from gdjax.compile.stages import can_share_passes
 from gdjax.pytree import as_count
@@ -47,7 +47,7 @@ def plan_for(
     job: Job,
     signature: Signature,
     hardware: Hardware,
-    pinned: Pinned | int | None = (),
+    pinned: Pinned = (),
     *,
     solo: bool = False,
     sharded: bool = False,
@@ -60,7 +60,6 @@ def plan_for(
         sharded: Whether that run spans several devices.
         together: The share of the runs that will be live at once, for most of the time.
     """
-    pinned = pinned if isinstance(pinned, tuple) else pinned_fields(None, pinned)
     key = job.runs, job.cohort, hardware, pinned, solo, sharded, together
     if key in signature.kept:
         return signature.kept[key]
@@ -73,7 +72,7 @@ def plan_for(
         fixed = {"width": 1, "burst": 1} | fixed
     works = list(_works(signature, math.ceil(together * job.runs), math.ceil(together * job.cohort), fixed))
     if hardware.backend == "cpu":
-        work, layout = _quickest(works, signature.flips, hardware, fixed)
+        work, layout = _quickest(works, signature.flips, hardware, fixed, together < 1)
         work = work._replace(runs=job.runs, cohort=job.cohort if work.shares else job.runs)
         plan = _cpu_plan(work, layout, signature, hardware, BRIEF_TILE_SET if together < 1 else TILE_SET)
         if solo and not sharded and can_share_passes(job.problem):
@@ -123,7 +122,9 @@ def _works(signature: Signature, runs: int, cohort: int, fixed: Mapping[str, Any
         yield Work(runs, runs, False, unshared._replace(own_bytes=own_bytes))
 
 
-def _quickest(works: list[Work], flips: bool, hardware: Hardware, fixed: Mapping[str, Any]) -> tuple[Work, Layout]:
+def _quickest(
+    works: list[Work], flips: bool, hardware: Hardware, fixed: Mapping[str, Any], pruned: bool
+) -> tuple[Work, Layout]:
     def layouts(work: Work) -> Iterator[Layout]:
         if "width" in fixed:
             return planner.layouts_of_width(fixed["width"], flips)
@@ -134,7 +135,10 @@ def _quickest(works: list[Work], flips: bool, hardware: Hardware, fixed: Mapping
 
     def finishing_time(pair: tuple[Work, Layout]) -> float:
         work, layout = pair
-        return planner.finishing_time(work.step, layout, work.tiles(layout.width), hardware)
+        tiles = work.tiles(layout.width)
+        if pruned and needs_own_slots(layout.width, layout.axis):  # the fullest slot decides how many tiles there are
+            tiles += round(math.sqrt(2 * tiles * math.log(layout.width)))
+        return planner.finishing_time(work.step, layout, tiles, hardware)
 
     wanted = {name: fixed[name] for name in Layout._fields if name in fixed}.items()
     pairs = [(work, layout) for work in works for layout in layouts(work) if wanted <= layout._asdict().items()]

@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from gdjax.compile.cpu.factorizations import FACTORIZATIONS
-from gdjax.compile.planning import plan_for
+from gdjax.compile.planning import Pinned, plan_for
 from gdjax.compile.programs import Programs
 from gdjax.compile.signature import signature_of
 from gdjax.compile.spacing import spacing_of
@@ -35,14 +35,17 @@ UNCHECKED_BYTES = 2**25  # of results, below which asking how much memory is fre
 
 
 class RunGroup:
-    def __init__(self, job: Job, workers: Workers, width: int | None, solo: bool = False, together: float = 1) -> None:
+    def __init__(
+        self, job: Job, workers: Workers, pinned: Pinned = (), solo: bool = False, together: float = 1
+    ) -> None:
         """`together` is the share of the runs that will be live at once, for most of the time."""
         self.job, self.workers, self.solo = job, workers, solo
         self.signature, self._leaves = signature_of(job)
         self.plan = plan_for(
-            job, self.signature, workers.hardware, width, solo=solo, sharded=workers.sharded, together=together
+            job, self.signature, workers.hardware, pinned, solo=solo, sharded=workers.sharded, together=together
         )
-        self.spacing = spacing_of(job, self.signature, self.plan.width)
+        self.spacing = spacing_of(job, self.signature, self.plan.width, self.plan.burst)
+        self.first_row = 0  # the row that the first run had in its own sweep, if it is being run again
         self._resident: dict[Any, list[Any]] = {}
         self._programs: Programs | None = None
         self.compiling: list[Future[Any]] = []  # the programs that the first round needs, until they are ready
@@ -162,7 +165,7 @@ class RunGroup:
     def tile_sets(self, rows: np.ndarray) -> list[TileSet]:
         if self.solo or not len(rows):
             return [TileSet(rows[None], self.plan)] * len(rows)
-        return tile_sets_of(rows, self.job.cohort, self.plan, len(self.workers.lanes))
+        return tile_sets_of(rows, self.job.cohort, self.plan, len(self.workers.lanes), self.first_row)
 
     def leaves_on(self, device: Any) -> list[Any]:
         return self._resident[device]

@@ -181,5 +181,5 @@ class LoadedTiles:
         if not isinstance(leaf, Column):
             return leaf
         by_tile = self.programs.by_tile(slot)
-        places = self.group.job.places[leaf.dim][self.tile_set.tiles[:, 0] if by_tile else self.tile_set.rows]
+        places = self.group.job.places[leaf.dim][self.tile_set.tiles[:, 0] if by_tile else self.tile_set.tiles]
         return self.tile_set.pack(leaf.values, leaf.index[places], by_tile)

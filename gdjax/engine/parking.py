@@ -12,40 +12,73 @@ import numpy as np
 from gdjax.compile.plan import Plan
 from gdjax.pytree import PyTree
 
+ALIGNMENT = 64  # bytes
+
 
 class TileSet:
-    """The runs that one compiled call advances. `tiles[i]` holds the row numbers of the runs in tile i."""
+    """The runs that one compiled call advances.
 
-    def __init__(self, tiles: np.ndarray, plan: Plan) -> None:
-        self.tiles, self.rows, self.plan = tiles, tiles.ravel(), plan
-        self._leading = plan.leading()
+    `tiles[i]` holds the row numbers of the runs in tile i. Where `used` is false it repeats one, as padding.
+    """
+
+    def __init__(self, tiles: np.ndarray, plan: Plan, used: np.ndarray | None = None) -> None:
+        self.tiles, self.plan, self.used = tiles, plan, np.ones(tiles.shape, bool) if used is None else used
+        self._slots = slice(tiles.size) if self.used.all() else np.flatnonzero(self.used)
+        self.rows, self._leading = tiles.ravel()[self._slots], plan.leading()
+
+    def singly(self) -> list[TileSet]:
+        """A tile set for each tile."""
+        return [TileSet(tile[None], self.plan, used[None]) for tile, used in zip(self.tiles, self.used)]
 
     def pack(self, values: np.ndarray, index: np.ndarray, by_tile: bool = False) -> np.ndarray:
-        """`values[index]` in the shape that programs take. They never read the tiles beyond those in use."""
+        """`values[index]`, with an entry for each of `tiles` or for each tile, in the shape that programs take.
+
+        They never read the tiles beyond those in use.
+        """
         leading = self.plan.leading(by_tile) if by_tile else self._leading
-        packed = np.empty((math.prod(leading), *values.shape[1:]), values.dtype)
-        values.take(index, axis=0, out=packed[: len(index)], mode="clip")
+        packed = _aligned((math.prod(leading), *values.shape[1:]), values.dtype)
+        values.take(index.ravel(), axis=0, out=packed[: index.size], mode="clip")
         return packed.reshape((*leading, *values.shape[1:]))
 
     def unpack(self, array: Any) -> np.ndarray:
         """A program's output on the host, with one entry for each of `rows`."""
         array = np.asarray(array)
-        return array.reshape(math.prod(self._leading), *array.shape[len(self._leading) :])[: len(self.rows)]
+        return array.reshape(math.prod(self._leading), *array.shape[len(self._leading) :])[self._slots]
 
 
-def tile_sets_of(rows: np.ndarray, cohort: int, plan: Plan, workers: int) -> list[TileSet]:
-    """Packs the sorted `rows` into equal tile sets.
-
-    A part-filled tile repeats its last run, which changes no result.
-    """
-    firsts = np.flatnonzero(np.diff(rows // cohort, prepend=-1)) if plan.shares else np.zeros(1, int)
-    ends = np.append(firsts[1:], len(rows))
-    counts = -(-(ends - firsts) // plan.width)
-    within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-    starts = np.repeat(firsts, counts) + plan.width * within
-    tiles = rows[np.minimum(starts[:, None] + np.arange(plan.width), np.repeat(ends - 1, counts)[:, None])]
+def tile_sets_of(rows: np.ndarray, cohort: int, plan: Plan, workers: int, first_row: int = 0) -> list[TileSet]:
+    """Packs the sorted `rows` into equal tile sets. Row 0 takes the slot that `first_row` has in its own sweep."""
+    cohorts = rows // cohort if plan.shares else np.zeros_like(rows)
+    if plan.keeps_slots:
+        slots = (rows - cohorts * cohort + first_row) % plan.width
+        order = np.argsort(cohorts * plan.width + slots, kind="stable")
+        levels = np.empty_like(rows)
+        levels[order] = _ranks_among_equals((cohorts * plan.width + slots)[order])
+    else:
+        levels, slots = np.divmod(_ranks_among_equals(cohorts), plan.width)
+    firsts = np.flatnonzero(np.diff(cohorts, prepend=-1))
+    counts = np.maximum.reduceat(levels, firsts) + 1
+    places = np.repeat(counts.cumsum() - counts, np.diff(firsts, append=len(rows))) + levels
+    tiles = np.full((counts.sum(), plan.width), -1, rows.dtype)
+    tiles[places, slots] = rows
+    used = tiles >= 0
+    tiles = np.where(used, tiles, tiles.max(axis=1, keepdims=True))
     count = min(len(tiles), workers * -(-len(tiles) // (workers * plan.tiles)))
-    return [TileSet(tiles[first::count], plan) for first in range(count)]
+    return [TileSet(tiles[first::count], plan, used[first::count]) for first in range(count)]
+
+
+def _ranks_among_equals(keys: np.ndarray) -> np.ndarray:
+    """For sorted keys, how many equal ones come before each."""
+    firsts = np.flatnonzero(np.diff(keys, prepend=-1))
+    return np.arange(len(keys)) - np.repeat(firsts, np.diff(firsts, append=len(keys)))
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that XLA's CPU backend can read in place. It would copy any other at every call."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    first = -room.ctypes.data % ALIGNMENT
+    return room[first : first + size].view(dtype).reshape(shape)
 
 
 class HostStore:
@@ -72,7 +105,7 @@ class HostStore:
         return store
 
     def take(self, tile_set: TileSet) -> list[Any]:
-        return self._typed([tile_set.pack(leaf, tile_set.rows) for leaf in self.leaves])
+        return self._typed([tile_set.pack(leaf, tile_set.tiles) for leaf in self.leaves])
 
     def put(self, tile_set: TileSet, tree: PyTree) -> None:
         for leaf, new in zip(self.leaves, self._raw(jax.tree.leaves(tree))):

@@ -122,7 +122,7 @@ class Scheduler:
             if group.job.source is None:
                 turn = turn_steps(group.programs, tiles, len(self.workers.lanes), turn)
             if turn < until - clock:
-                tile_sets = [TileSet(tile[None], group.plan) for tile_set in tile_sets for tile in tile_set.tiles]
+                tile_sets = [single for tile_set in tile_sets for single in tile_set.singly()]
             works += [self._turns(group, tile_set, clock, until, turn, limit) for tile_set in tile_sets]
         return works
 

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from gdjax.compile.planning import Pinned, pinned_fields
 from gdjax.data.arrays import checked_data
 from gdjax.data.batches import Batches
 from gdjax.data.chunks import rows_of
@@ -322,10 +323,10 @@ class Call(NamedTuple):
 
 
 class Execution(NamedTuple):
-    """Where and how to run. Only `width` and the kind of device can change a result, and only by rounding."""
+    """Where and how to run. Only the plan and the kind of device can change a result, and only by rounding."""
 
     devices: tuple[jax.Device, ...] | None
-    width: int | None
+    pinned: Pinned
     progress: bool | None
     observers: list[Observer]
     checkpoint: Checkpoint | None
@@ -336,7 +337,7 @@ class Execution(NamedTuple):
         checkpoint = arguments.get("checkpoint")
         return cls(
             devices=_as_devices(arguments.get("devices")),
-            width=_count(arguments, "width"),
+            pinned=pinned_fields(arguments.get("plan"), arguments.get("width")),
             progress=arguments.get("progress"),
             observers=[] if arguments.get("callback") is None else observers_of(arguments["callback"]),
             checkpoint=checkpoint if isinstance(checkpoint, Checkpoint | None) else Checkpoint(checkpoint),

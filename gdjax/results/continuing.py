@@ -25,7 +25,7 @@ from gdjax.search.ranking import costs_of
 
 UNFINISHED = (Status.RUNNING, Status.MAX_STEPS, Status.TIMED_OUT, Status.PRUNED, Status.INTERRUPTED)
 SAME_LOSS = 1e-4  # the relative excess up to which a run that converged counts as no worse than one that did not
-EXECUTION = ("progress", "callback", "checkpoint", "devices", "width")
+EXECUTION = ("progress", "callback", "checkpoint", "devices", "width", "plan")
 T = TypeVar("T", bound=Table)
 
 
@@ -83,7 +83,7 @@ def _continued(
                 picked += picks(pick, rows_at(part.result, rows))
             jobs, _, sources = zip(*prepare_picks(cells, picked))
             workers = Hosts(jobs).agree(Workers(execution.devices or local_devices()))
-            groups = [RunGroup(job, workers, execution.width) for job in jobs]
+            groups = [RunGroup(job, workers, execution.pinned) for job in jobs]
             call = {**recipe.call, **again, "picks": [pick._asdict() for pick in picked]}
             places = np.concatenate([source.runs for source in sources])
             _, more, error = execute(type(table), groups, execution, call, table.coords.take(places))

@@ -128,7 +128,7 @@ class Recipe:
 
 
 def replay(job: Job, part: Part, row: int, record_every: int | None, record_params: bool) -> Result:
-    """Run `row` of `part`, alone in a tile of the same width. The result's arrays have a first axis of length 1."""
+    """Run `row` of `part`, alone in its own slot of a tile. The result's arrays have a first axis of length 1."""
     problem, spacing = job.problem, part.spacing
     search = part.recipe.call["search"]
     if search is not None and record_every is not None:
@@ -136,14 +136,16 @@ def replay(job: Job, part: Part, row: int, record_every: int | None, record_para
     if search is None and (record_every is not None or record_params):
         asked = {"params": record_params, "aux": "aux" in problem.config.recorded}
         recorded = ("loss", "grad_norm", *list(dict(problem.config.signs))[1:], *filter(asked.get, asked))
-        problem = problem.replace(config=dataclasses.replace(problem.config, recorded=recorded))
+        problem = problem.replace(config=dataclasses.replace(problem.config, recorded=recorded, last_only=()))
         spacing = Spacing(as_count("record_every", 1 if record_every is None else record_every))
+    first_row = part.in_job(row) % (job.cohort if part.plan.shares else job.runs)
     job = dataclasses.replace(job.only(part.in_job(row)), problem=problem, seconds=np.inf, budget=int(part.limits[row]))
     chains = search and Chains(search, [job], last_hop=int(np.isfinite(part.result.history["step"][row]).sum()) - 1)
     workers = Workers((jax.local_devices(backend=part.plan.backend)[0],))
-    group = (chains.group if chains else RunGroup)(job, workers, part.plan.width)
+    group = (chains.group if chains else RunGroup)(job, workers, (("width", part.plan.width),))
     known = {name: value for name, value in vars(part.plan).items() if value is not None}  # a file's may lack some
     group.plan, group.spacing = dataclasses.replace(group.plan, **known), spacing
+    group.first_row = first_row
     run_alone(group, chains.act if chains else None)
     result = explained(job, group.state.tree, group.result(RUNNING))
     return result.replace(history=with_slots(result.history, group.slots))

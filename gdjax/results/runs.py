@@ -155,8 +155,8 @@ class Runs(Table):
         (3, 0.125)
 
         Args:
-            again: `progress`, `callback`, `checkpoint`, `devices` and `width`, as in `sweep`; and for a loaded table,
-                its functions and data, as in `rerun`.
+            again: `progress`, `callback`, `checkpoint`, `devices`, `width` and `plan`, as in `sweep`; and for a
+                loaded table, its functions and data, as in `rerun`.
         """
         if (steps is None) == (epochs is None):
             raise ValueError("resume takes either steps or epochs: how much further each run may go.")

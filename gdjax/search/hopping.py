@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from gdjax.compile.mapping import at_rows
+from gdjax.compile.planning import Pinned
 from gdjax.core.partition import Partition
 from gdjax.engine.group import RunGroup
 from gdjax.engine.workers import Workers
@@ -115,8 +116,8 @@ schema.RECORDS["BasinHopping"] = BasinHopping, "hops step_size temperature"  # s
 class ChainGroup(RunGroup):
     """Runs that descend again and again. Each keeps a copy of its best descent, and a log of them all."""
 
-    def __init__(self, job: Job, workers: Workers, width: int | None, hops: int) -> None:
-        super().__init__(job, workers, width)
+    def __init__(self, job: Job, workers: Workers, pinned: Pinned, hops: int) -> None:
+        super().__init__(job, workers, pinned)
         self.hops = hops
 
     @property
@@ -211,8 +212,8 @@ class Chains(Search):
         super().__init__(strategy, until=1.0)
         self._last_hop = strategy.hops if last_hop is None else last_hop
 
-    def group(self, job: Job, workers: Workers, width: int | None) -> RunGroup:
-        return ChainGroup(job, workers, width, self.strategy.hops)
+    def group(self, job: Job, workers: Workers, pinned: Pinned) -> RunGroup:
+        return ChainGroup(job, workers, pinned, self.strategy.hops)
 
     @property
     def progress(self) -> float:

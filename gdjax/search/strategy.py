@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gdjax.compile.planning import Pinned
 from gdjax.engine.group import RunGroup
 from gdjax.engine.workers import Workers
 from gdjax.prepare.coordinates import Coordinates
@@ -138,7 +139,7 @@ class Search:
         self.strategy = strategy
         self.saved: dict[str, Any] = {"rung": 0, "until": until, "done": False}
 
-    def group(self, job: Job, workers: Workers, width: int | None) -> RunGroup:
+    def group(self, job: Job, workers: Workers, pinned: Pinned) -> RunGroup:
         raise NotImplementedError
 
     def act(self, groups: Sequence[RunGroup]) -> bool:
@@ -163,8 +164,8 @@ class Pruning(Search):
         self._population = Population(cells, jobs, coords)
         self._together, self.expected_share = strategy.forecast(self._population)
 
-    def group(self, job: Job, workers: Workers, width: int | None) -> RunGroup:
-        return RunGroup(job, workers, width, together=self._together)
+    def group(self, job: Job, workers: Workers, pinned: Pinned) -> RunGroup:
+        return RunGroup(job, workers, pinned, together=self._together)
 
     def act(self, groups: Sequence[RunGroup]) -> bool:
         """Asks the strategy which runs go on, and suspends the others."""

@@ -125,7 +125,7 @@ class ParkedPoints:
             rule=Still(job.problem.rule), stop=(), offset=job.problem.offset + step, config=config
         )
         job = dataclasses.replace(job, problem=problem, origin=Origin(arrays, None, None), budget=0, record_every=0)
-        probe = RunGroup(job, self.group.workers, None, self.group.solo)
+        probe = RunGroup(job, self.group.workers, solo=self.group.solo)
         probe.plan = self._plan = self._plan or probe.plan  # one program serves every step
         run_alone(probe, measured=False)
         return probe.state.columns()
@@ -147,7 +147,7 @@ def _differences_at_start(group: RunGroup, rows: np.ndarray, run: Any) -> Iterat
     chosen = np.flatnonzero(run.steps >= marks[-1])
     chosen = chosen[:: -(-len(chosen) // REPLAYED_RUNS)]
     job = dataclasses.replace(_for_rows(group.job, rows[chosen]), budget=int(marks[-1]))
-    again = RunGroup(job, group.workers, None, group.solo)
+    again = RunGroup(job, group.workers, solo=group.solo)
     again.spacing = group.spacing
     run_alone(again, measured=False)
 

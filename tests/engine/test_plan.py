@@ -6,44 +6,49 @@ import numpy as np
 import pytest
 
 import gdjax as gd
-from gdjax.compile.cost import Cost
+from gdjax.compile import planning
 from gdjax.compile.hardware import Hardware
-from gdjax.compile.plan import Work, make_plan
 from gdjax.engine import pacing, workers
-from gdjax.engine.loaded import LoadedTiles
 from gdjax.engine.parking import tile_sets_of
-from tests.common import assert_same_bits, draw_network, himmelblau, key, network, regression, squares
-
-TINY = Cost(elementwise=3, largest=2, scratch=100)
-NETWORK = Cost(elementwise=2e4, shared_products=3e7, own_products=4e5, largest=10**5, scratch=10**6)
-GPU = Hardware("gpu", 1, 2**30)
+from tests.common import assert_same_bits, draw_network, himmelblau, key, network, regression
 
 
-def work(runs, cost, state_bytes, cohort=None):
-    return Work(runs, cohort or runs, cost, cost, state_bytes, 0, 0)
+class Planned(Exception):
+    pass
 
 
-@pytest.mark.parametrize("cores", [1, 2, 16, 64])
-@pytest.mark.parametrize("job", [work(100_000, TINY, 60), work(64, NETWORK, 2 * 10**6, cohort=16)])
-def test_every_core_gets_a_tile_set(job, cores):
-    plan = make_plan(job, Hardware("cpu", cores, 0), None)
-    tile_sets = tile_sets_of(np.arange(job.runs), job.cohort, plan, cores)
-    assert len(tile_sets) >= cores and plan.tiles * plan.width * job.state_bytes <= 2**25
-    assert set(np.concatenate([tile_set.rows for tile_set in tile_sets])) == set(range(job.runs))
+def plan_on(hardware, call, monkeypatch):
+    """The plan that a call would get on this hardware, and its job. Nothing is compiled."""
+
+    def stop(job, signature, _, *pinned, **options):
+        raise Planned(planning.plan_for(job, signature, hardware, *pinned, **options), job)
+
+    with monkeypatch.context() as patch, pytest.raises(Planned) as planned:
+        patch.setattr("gdjax.engine.group.plan_for", stop)
+        call()
+    return planned.value.args
 
 
-def test_a_shared_tile_holds_one_cohort():
-    job = work(60, NETWORK, 10**5, cohort=20)
-    plan = make_plan(job, Hardware("cpu", 2, 0), None)
-    live = np.flatnonzero(np.random.default_rng(0).random(60) < 0.7)
-    tiles = np.concatenate([tile_set.tiles for tile_set in tile_sets_of(live, 20, plan, 2)])
-    assert plan.shares and plan.width > 1 and not np.ptp(tiles // 20, axis=1).any() and set(tiles.ravel()) == set(live)
+def many_starts():
+    return gd.sweep(himmelblau, gd.Axis.stacked("start", np.zeros((65_536, 2))), gd.Adam(0.1))
 
 
-def test_a_gpu_gets_wide_tiles_within_its_memory():
-    small, large = make_plan(work(10_000, TINY, 60), GPU, None), make_plan(work(10_000, NETWORK, 2 * 10**6), GPU, None)
-    assert small.width == 10_000 and small.burst > 1 and not small.fused and small.axis == 0
-    assert large.width > 16 and large.width * 3 * 2 * 10**6 < GPU.memory
+def wide_networks():
+    def loss(weights, batch):
+        return jnp.mean((jnp.tanh(batch @ weights[0]) @ weights[1]) ** 2)
+
+    start, options = (np.ones((200, 300)), np.ones((300, 10))), {"batch_size": 64, "seeds": 4, "key": key()}
+    return gd.sweep(loss, start, gd.Adam(gd.Axis("lr", np.linspace(0.1, 0.2, 32))), data=np.ones((640, 200)), **options)
+
+
+@pytest.mark.parametrize("call", [many_starts, wide_networks])
+def test_every_core_gets_a_tile_set_and_a_shared_tile_holds_one_cohort(call, monkeypatch):
+    for cores, vector_bytes in ((1, 16), (2, 64), (16, 32), (64, 64)):
+        plan, job = plan_on(Hardware("cpu", cores, 0, vector_bytes=vector_bytes), call, monkeypatch)
+        tile_sets = tile_sets_of(np.arange(job.runs), job.cohort, plan, cores)
+        tiles = np.concatenate([tile_set.tiles for tile_set in tile_sets])
+        assert len(tile_sets) >= cores and set(tiles.ravel()) == set(range(job.runs))
+        assert not (plan.shares and np.ptp(tiles // job.cohort, axis=1).any())
 
 
 def restarts(**options):
@@ -52,18 +57,9 @@ def restarts(**options):
     return gd.sweep(himmelblau, starts, rule, steps=203, stop=gd.GradNorm(1e-2), record_every=50, **options)
 
 
-def training():
-    options = {"data": regression(), "batch_size": 10, "epochs": 3, "seeds": 3, "key": key(), "record_every": 7}
+def training(**options):
+    options |= {"data": regression(), "batch_size": 10, "epochs": 3, "seeds": 3, "key": key(), "record_every": 7}
     return gd.sweep(network, draw_network, gd.Adam(gd.Axis("lr", [0.01, 0.02])), stop=gd.Plateau(2), **options)
-
-
-@pytest.mark.parametrize("call", [restarts, training])
-def test_the_gpu_plan_gives_the_same_answers_on_a_cpu(call, monkeypatch):
-    wanted = call()
-    monkeypatch.setattr(workers, "hardware_of", lambda devices: GPU)
-    found = call()
-    assert "gpu" in found.plan and (found.status == wanted.status).all() and (found.steps == wanted.steps).mean() > 0.99
-    np.testing.assert_allclose(found.history["loss"][:, :2], wanted.history["loss"][:, :2], rtol=1e-2, atol=1e-4)
 
 
 @pytest.mark.parametrize("call", [restarts, training])
@@ -75,30 +71,32 @@ def test_where_python_looks_in_changes_no_bit(call, monkeypatch):
     assert_same_bits((found.params, found.steps, found.history), (wanted.params, wanted.steps, wanted.history))
 
 
-def test_an_odd_number_of_tiles_take_turns(monkeypatch):
-    monkeypatch.setattr(workers, "hardware_of", lambda devices: Hardware("cpu", 2, 0))
-    monkeypatch.setattr(pacing.Pace, "round_steps", lambda *_: 1000)
-    rule = gd.Adam(gd.Axis("lr", [0.01, 0.02, 0.03]))
-    options = {"data": regression(), "batch_size": 10, "steps": 99, "key": key(), "record_every": 7, "width": 1}
-    wanted, parked = gd.sweep(network, draw_network, rule, **options), []
-    monkeypatch.setattr(pacing, "_parking_seconds", lambda *_: 0)
-    monkeypatch.setattr(
-        LoadedTiles, "park", lambda loaded, park=LoadedTiles.park: (park(loaded), parked.append(loaded.clock))
-    )
-    found = gd.sweep(network, draw_network, rule, **options)
-    assert sorted(parked) == [49] * 3 + [99] * 3
-    assert_same_bits((found.params, found.loss, found.history), (wanted.params, wanted.loss, wanted.history))
+def test_every_layout_gives_the_same_answers_and_a_pinned_plan_the_same_bits():
+    wanted = training()
+    assert_same_bits(training(plan=wanted.plans[0]).params, wanted.params)
+    for plan in ({"width": 1, "libraries": True, "rewrites": ()}, {"width": 16, "axis": -1, "shares": False}):
+        found = training(plan=plan)
+        assert all(getattr(found.plans[0], name) == value for name, value in plan.items())
+        np.testing.assert_allclose(found.loss, wanted.loss, rtol=1e-3)
+        assert_same_bits(found.rerun(2).params, found[2].params)
 
 
-@pytest.mark.parametrize(("columns", "written_out"), [(10, True), (1000, False)])
-def test_a_few_small_linear_models_keep_clear_of_libraries(columns, written_out):
-    data, rates = regression(64, columns), np.float32([1e-4, 2e-4, 3e-4])
-    rule, options = gd.GradientDescent(gd.Axis("lr", rates)), {"data": data, "steps": 1, "stop": (), "width": 3}
-    runs = gd.sweep(squares, np.zeros(columns), rule, **options)
-    np.testing.assert_allclose(runs.params, np.outer(rates, data[1] @ data[0] / 64), rtol=1e-3, atol=1e-5)
-    assert_same_bits(runs.rerun(2).params, runs[2].params)
-    cost = Cost().add(jax.make_jaxpr(squares)(np.zeros(columns), data).jaxpr, [True, False, False])
-    assert make_plan(work(3, cost, 12 * columns), Hardware("cpu", 1, 0), 3).libraries != written_out
+@pytest.mark.parametrize(
+    ("plan", "message"),
+    [({"wide": 2}, "no field 'wide'"), ({"axis": 1}, "0 or -1"), ({"rewrites": ["x"]}, "no rewrite"), (3, "a dict")],
+)
+def test_a_bad_plan_is_refused(plan, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        restarts(plan=plan)
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_a_run_has_the_same_bits_however_its_neighbours_end(axis):
+    starts, plan = gd.Axis("start", np.random.default_rng(0).normal(size=(70, 2))), {"width": 35, "axis": axis}
+    runs = gd.sweep(himmelblau, starts, stop=gd.GradNorm(1e-3), plan=plan)
+    assert len(set(runs.steps)) > 1
+    for index, run in enumerate(runs):
+        assert_same_bits(runs.rerun(index), run)
 
 
 def test_a_doubted_run_changes_no_neighbours_status():

@@ -12,7 +12,7 @@ from gdjax.compile.cpu.timing import Layout, Step, nanoseconds
 from gdjax.compile.hardware import Hardware
 
 FIRST_WIDTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)  # the most runs in a tile
-LAST_VECTORS = (0.5, 1, 2, 3, 4, 5, 6, 8, 16)  # the same, in vectors
+LAST_VECTORS = (0.5, 1, 2, 3, 4, 8, 16)  # the same, in vectors
 LARGEST_TILE = 32  # caches. No wider tile has been timed, and it would only take memory
 # What each doubling of the width must gain. Of two equal tiles the narrower wastes less on runs that end early.
 WIDTH_PENALTY = 1.02

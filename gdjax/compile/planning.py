@@ -20,7 +20,7 @@ from gdjax.run.job import Job
 Pinned = tuple[tuple[str, Any], ...]  # fields of a plan that the user has set
 
 # Nanoseconds of a tile's step and bytes of all their state, up to which tiles share a call. A longer step is worth a
-# call of its own, which compiles more quickly, unless most runs take only a few steps.
+# call of its own, which compiles more quickly, unless most runs take only a few steps, as under pruning or a search.
 TILE_SET, BRIEF_TILE_SET = (20_000, 2**20), (1_280_000, 2**22)
 INDEXED_STEPS = 32  # steps whose row numbers are drawn at once, when batches are too large to gather ahead
 PARALLEL_SIZE = 2**16  # entries, above which XLA gains by splitting one operation over idle cores
@@ -74,7 +74,8 @@ def plan_for(
     if hardware.backend == "cpu":
         work, layout = _quickest(works, signature.flips, hardware, fixed, together < 1)
         work = work._replace(runs=job.runs, cohort=job.cohort if work.shares else job.runs)
-        plan = _cpu_plan(work, layout, signature, hardware, BRIEF_TILE_SET if together < 1 else TILE_SET)
+        brief = together < 1 or work.step.searches
+        plan = _cpu_plan(work, layout, signature, hardware, BRIEF_TILE_SET if brief else TILE_SET)
         if solo and not sharded and can_share_passes(job.problem):
             plan = dataclasses.replace(plan, parts=_parts(signature, hardware))
     else:

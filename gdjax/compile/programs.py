@@ -27,11 +27,11 @@ from gdjax.compile.stages import BEGIN, Controls, Stacked, Stage, Tile
 from gdjax.core.tracing import Code, is_traced
 from gdjax.core.unstable import opened
 from gdjax.data.source import Streamed
-from gdjax.pytree import PyTree, tree_bytes
+from gdjax.pytree import PyTree
 from gdjax.run.loop import Loop
 from gdjax.run.problem import Problem
 
-RECORD_BYTES = 2**21  # of history, that one call may return
+RECORD_BYTES = 2**19  # of history, that one call may return
 
 
 class Arguments(NamedTuple):
@@ -65,9 +65,8 @@ class Programs:
         self._sources: dict[Stage, Source] = {}  # so that one trace serves every device
         self._kernels: set[Stage] = set()  # the stages whose loop became one kernel
         self._rewritten: dict[int, Any] = {}
-        recorded = signature.problem.config.recorded
-        point = 4 * len(recorded) + tree_bytes(signature.run.x) * ("params" in recorded)
-        self.marks = int(np.clip(RECORD_BYTES // (point * plan.tiles * plan.width), 1, 256)) if recorded else 0
+        point = signature.record_bytes
+        self.marks = int(np.clip(RECORD_BYTES // (point * plan.tiles * plan.width), 1, 256)) if point else 0
 
     def by_tile(self, slot: LeafSpec) -> bool:
         return self.plan.shares and slot.varies == Varies.BY_COHORT

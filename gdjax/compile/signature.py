@@ -22,6 +22,7 @@ from gdjax.data.chunks import rows_of
 from gdjax.data.source import whole
 from gdjax.pytree import Column, PyTree, is_key, tree_bytes
 from gdjax.rules.selection import has_user_code
+from gdjax.run.history import record_shapes
 from gdjax.run.job import Job
 from gdjax.run.objective import batch_name
 from gdjax.run.optimality.verification import unverified
@@ -110,6 +111,10 @@ class Signature:
         return tree_bytes([jax.ShapeDtypeStruct(*slot[:2]) for slot in self.slots if slot.varies == Varies.BY_COHORT])
 
     @kept
+    def record_bytes(self) -> int:
+        return tree_bytes(record_shapes(self.problem, self.run))
+
+    @kept
     def batch_bytes(self) -> int:
         sampler = self.problem.config.sampler
         return tree_bytes(self.data) // rows_of(self.data) * sampler.batch_size if sampler else 0
@@ -169,7 +174,9 @@ class Signature:
         nodes = jax.tree.leaves(problem, is_leaf=is_traced)
         traces = [each for node in nodes if is_traced(node) for each in (node, node.gradient) if each]
         names = frozenset().union(*(traced.code.primitives for traced in traces))
-        return names | primitives(opened(rule_trace(self)[0])) if has_user_code((problem.rule, problem.stop)) else names
+        if not has_user_code((problem.rule, problem.stop)):
+            return names
+        return names | primitives(opened(rule_trace(self)[0])) - {"cond"}  # the default stop has one of its own
 
     @functools.cached_property
     def _step_loss(self) -> tuple[Code, int]:

@@ -82,7 +82,10 @@ class RunGroup:
         self.suspended, self.finalized = np.zeros(runs, bool), np.zeros(runs, bool)
         self.restarted = np.zeros(runs, bool)  # whether step 0 is taken from the parked point, and not the job's start
         self.state = (DeviceStore if self.solo else HostStore)(self.signature.run, runs)
-        self.records = jax.tree.map(lambda a: np.zeros((runs, len(self.marks), *a.shape), a.dtype), self._record_shapes)
+        # In memory the marks come first, so that those which no run reaches are never touched.
+        self.records = jax.tree.map(
+            lambda like: np.zeros((len(self.marks), runs, *like.shape), like.dtype).swapaxes(0, 1), self._record_shapes
+        )
         self.outcomes: HostStore | None = None
 
     def columns(self) -> dict[str, PyTree]:

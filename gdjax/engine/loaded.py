@@ -91,11 +91,12 @@ class LoadedTiles:
                 return
             controls = self.clock, end, len(marks), marks
             self.run, records, steps = self.call(stage, *controls, block=block.batches, totals=totals)
-            self._stopwatch.stop(int(np.asarray(steps).sum()))  # reading them waits for the device
-            self.clock = end
+            steps = np.asarray(steps)  # reading them waits for the device
+            self._stopwatch.stop(int(steps.sum()))
+            self.clock, marks = end, marks[: np.searchsorted(marks, self.clock + steps.max()) + 1]
             # A tile that has ended records blanks, which must not erase its last point.
             for table, new in zip(jax.tree.leaves(group.records), jax.tree.leaves(records)):
-                table[tile_set.rows[live], first : first + len(marks)] = tile_set.unpack(new)[live, : len(marks)]
+                table[tile_set.rows[live], first : first + len(marks)] = tile_set.unpack(new)[:, : len(marks)][live]
             if review and self.clock % every == 0:
                 self.run = yield from self._fed_call(review, self.clock, False)
 

@@ -17,7 +17,7 @@ GROWTH = 16  # the most by which a call is longer than one that has been timed
 # The most steps in a call whose step time is unpredictable: with a callback or a time limit, and with a while loop.
 WATCHED_STEPS, LOOPING_STEPS = 8, 32
 ROUND_OVERHEAD = 4e-4  # seconds
-PARKING_PER_RUN, PARKING_PER_BYTE = 4e-8, 5e-10  # seconds
+PARKING_PER_RUN, PARKING_PER_BYTE = 4e-8, 1e-9  # seconds
 FEW_TILES, MOST_TURNS = 8, 8  # for each worker, and for each tile in a round
 
 
@@ -112,7 +112,9 @@ class Pace:
 
 
 def _parking_seconds(programs: Programs, runs: int) -> float:
-    return ROUND_OVERHEAD + runs * (PARKING_PER_RUN + PARKING_PER_BYTE * programs.signature.state_bytes)
+    signature = programs.signature
+    own_data = 0 if programs.plan.shares else signature.cohort_bytes  # which is loaded again too
+    return ROUND_OVERHEAD + runs * (PARKING_PER_RUN + PARKING_PER_BYTE * (signature.state_bytes + own_data))
 
 
 def _tile_step_seconds(programs: Programs) -> float:

@@ -157,4 +157,4 @@ def has_user_code(node: Any) -> bool:
         return has_user_code(node.leaves)
     if isinstance(node, tuple | list | dict):
         return any(map(has_user_code, node.values() if isinstance(node, dict) else node))
-    return callable(node) or hasattr(node, "update")
+    return callable(node) or callable(getattr(node, "init", None))  # a function, or an optax optimizer

@@ -19,7 +19,8 @@ plugins:
             filters: ["!^_", "!^TYPE_CHECKING$"]
 nav:
   - index.md
-  - Solving: [rules.md, lbfgs.md, stopping.md, data.md, derivatives.md]
+  - Solving: [rules.md, lbfgs.md, stopping.md, data.md, networks.md, derivatives.md]
+  - Fitting: [fits.md, constraints.md, uncertainty.md]
   - Sweeping: [sweeps.md, restarts.md, results.md, watching.md, reproducibility.md, scaling.md]
   - Understanding: [analysis.md, measured.md, performance.md]
   - Extending: [writing-a-rule.md, optax.md, architecture.md]

@@ -70,6 +70,7 @@ def find_every_minimum(key):
 
 
 if __name__ == "__main__":
+    gd.use_cache()
     print("Five rules x 16 learning rates x 3 seeds, on scikit-learn's digits")
     tune_a_network(jax.random.key(0))
     print("\nHimmelblau's function, from 1,000 random starts")

@@ -20,6 +20,7 @@ MODULES = [module.name for module in pkgutil.walk_packages(gdjax.__path__, "gdja
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, lenient):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(gdjax, "use_cache", lambda: None)  # it would stay on for later tests; test_caches.py tests it
     text, names = page.read_text(), {"__name__": "__main__"}
     for example in EXAMPLE.finditer(text):
         try:

@@ -54,7 +54,7 @@ def chain_group(
     chains: Chains, job: Job, devices: tuple[Any, ...] | None
 ) -> tuple[RunGroup, Callable[[Result], Result]]:
     """Like `solo_group`, for a lone chain of descents. It is run as a sweep's would be, on one device."""
-    group = chains.group(job, Workers((devices or local_devices())[:1]), None)
+    group = chains.group(job, Workers((devices or local_devices())[:1]), ())
     return group, lambda columns: one_result(columns.replace(history=with_slots(columns.history, group.slots)), 0, {})
 
 

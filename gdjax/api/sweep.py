@@ -12,22 +12,24 @@ from jax import Array
 from gdjax.api.checks import check_call, check_flags, explains_keywords, warn_of_ended_schedules, warn_of_unused_seed
 from gdjax.compile.plan import Plan
 from gdjax.core.unstable import is_tracing
+from gdjax.data.arrays import Padded
 from gdjax.engine.group import RunGroup
 from gdjax.engine.hosts import Hosts
 from gdjax.engine.mesh import without_mesh
 from gdjax.engine.observers import Observer
 from gdjax.engine.workers import Workers
 from gdjax.prepare.axis import Axis
-from gdjax.prepare.call import Execution, keywords_of, local_devices
+from gdjax.prepare.call import Execution, Keywords, keywords_of, local_devices
 from gdjax.prepare.coordinates import Coordinates
-from gdjax.prepare.expand import MAX_RUNS, jobs_of
+from gdjax.prepare.expand import MAX_RUNS, Cell, jobs_of
 from gdjax.pytree import PyTree, as_count
 from gdjax.results.execute import execute
 from gdjax.results.runs import Runs
 from gdjax.rules.base import State
+from gdjax.run.job import Job
 from gdjax.search.hopping import BasinHopping, Chains
 from gdjax.search.strategy import Pruning, Search, Strategy
-from gdjax.storage.checkpoint import Checkpoint
+from gdjax.storage.checkpoint import AnotherProblem, Checkpoint
 
 
 @explains_keywords
@@ -101,27 +103,42 @@ def sweep(
         if prune is not None and search is not None:
             raise ValueError("A chain of BasinHopping may find its best minimum at any hop, so it cannot be pruned.")
         cells, jobs = jobs_of(call)
-        signs = dict(jobs[0].problem.config.signs)
-        if any(dict(job.problem.config.signs) != signs for job in jobs):
-            raise ValueError(
-                "Every run of a sweep must report the same metrics, so val_data and metrics cannot be absent."
-            )
-        if len({job.seconds for job in jobs}) > 1:
-            raise ValueError("A TimeLimit covers the whole call, so it cannot differ between runs.")
-        check_call([cell.call for cell in cells], jobs)
-        warn_of_unused_seed(call, jobs)
-        may_stop = any(job.problem.stop for job in jobs)  # before their schedules end
-        if not may_stop:
-            warn_of_ended_schedules(jobs)
-        workers = Hosts(jobs).agree(Workers(execution.devices or local_devices()))
-        coords = Coordinates.of(cells, jobs)
-        acting: Search | None = None if prune is None else Pruning(prune, cells, jobs, coords)
-        acting = acting if search is None else Chains(search, jobs)
-        groups = [(acting.group if acting else RunGroup)(job, workers, execution.pinned) for job in jobs]
-        executed = execute(Runs, groups, execution, call, coords, acting)
-        if may_stop:
-            warn_of_ended_schedules(jobs, executed.results)
-        return executed.deliver()
+        try:
+            return _swept(call, cells, jobs, execution, prune, search)
+        except AnotherProblem:
+            if not any(isinstance(rows, Padded) for job in jobs for rows in (job.problem.data, job.problem.val_data)):
+                raise
+        # A checkpoint that gdjax 0.1 began has a job for each length of data.
+        return _swept(call, *jobs_of(call, pad=False), execution, prune, search)
+
+
+def _swept(
+    call: Keywords,
+    cells: list[Cell],
+    jobs: list[Job],
+    execution: Execution,
+    prune: Strategy | None,
+    search: BasinHopping | None,
+) -> Runs:
+    signs = dict(jobs[0].problem.config.signs)
+    if any(dict(job.problem.config.signs) != signs for job in jobs):
+        raise ValueError("Every run of a sweep must report the same metrics, so val_data and metrics cannot be absent.")
+    if len({job.seconds for job in jobs}) > 1:
+        raise ValueError("A TimeLimit covers the whole call, so it cannot differ between runs.")
+    check_call([cell.call for cell in cells], jobs)
+    warn_of_unused_seed(call, jobs)
+    may_stop = any(job.problem.stop for job in jobs)  # before their schedules end
+    if not may_stop:
+        warn_of_ended_schedules(jobs)
+    workers = Hosts(jobs).agree(Workers(execution.devices or local_devices()))
+    coords = Coordinates.of(cells, jobs)
+    acting: Search | None = None if prune is None else Pruning(prune, cells, jobs, coords)
+    acting = acting if search is None else Chains(search, jobs)
+    groups = [(acting.group if acting else RunGroup)(job, workers, execution.pinned) for job in jobs]
+    executed = execute(Runs, groups, execution, call, coords, acting)
+    if may_stop:
+        warn_of_ended_schedules(jobs, executed.results)
+    return executed.deliver()
 
 
 def _seed_axis(seeds: Any) -> Any:

@@ -119,8 +119,10 @@ class Recipe:
         return cells, prepared
 
     def _prepared(self, again: Mapping[str, Any]) -> tuple[list[Cell], list[Prepared]]:
-        unpadded = self.stored_digests and self.stored_digests["format"] == 1
-        cells, jobs = jobs_of(keywords_of({**self.call, **again}), pad=not unpadded)
+        call = keywords_of({**self.call, **again})
+        cells, jobs = jobs_of(call)
+        if "picks" not in self.call and len(jobs) != len(self.sizes):  # gdjax 0.1 had a job for each length of data
+            cells, jobs = jobs_of(call, pad=False)
         if "picks" in self.call:
             return cells, prepare_picks(cells, [Pick(**pick) for pick in self.call["picks"]])
         wholes = [Pick(number, job.places, np.arange(job.runs), {}, {}) for number, job in enumerate(jobs)]

@@ -264,7 +264,10 @@ class Table:
         if not len(self):
             raise self._no_winner()
         name = comparable_metric(metric, self.signs, self.coords, over)
-        return costs_of(self.metric(name), self.signs[name], self.status)
+        costs, converged = costs_of(self.metric(name), self.signs[name], self.status), self.status == Status.CONVERGED
+        if self.violation is None or not converged.any():
+            return costs
+        return np.where(converged | (self.violation == 0), costs, np.nan)  # breaking a constraint can lower the loss
 
     def _no_winner(self) -> ValueError:
         endings = ", ".join(f"{count:,} {status.words}" for status, count in self.counts.items()) or "no runs"

@@ -51,7 +51,7 @@ class SuccessiveHalving(Strategy):
     def act(self, population: Population, state: dict[str, Any]) -> Advance | None:
         settings, costs = Settings(self, population), population.costs(self.metric, self._averaged(population))
         early, now = settings.standings(state.setdefault("first_costs", costs)), settings.standings(costs)
-        places = self._places(len(early.failed), np.count_nonzero(early.failed < 1))
+        places = self._places(len(early.failed), int(np.count_nonzero(early.failed < 1)))
         unfinished, waiting = settings.having(population.unfinished), settings.having(population.waiting)
         tried = state.setdefault("tried", np.zeros_like(waiting))
         if population.rung == 0:

@@ -42,6 +42,10 @@ class Checkpoint:
             raise ValueError(f"Checkpoint's every must be at least 0 seconds, but is {self.every}.")
 
 
+class AnotherProblem(ValueError):
+    """A checkpoint was written by a call with other arguments."""
+
+
 class Store(Observer):
     """An open checkpoint. Only the first process locks and writes. All read, so a cluster needs a shared folder."""
 
@@ -219,8 +223,8 @@ class Store(Observer):
                 "and another folder, or go on from the result's .params with a new rule."
             )
 
-    def _refusal(self, parts: Iterable[str]) -> ValueError:
-        return ValueError(
+    def _refusal(self, parts: Iterable[str]) -> AnotherProblem:
+        return AnotherProblem(
             f"The checkpoint in {self._folder.path} is of another problem: it differs in its {', '.join(parts)}. "
             "It was left as it is. Make the same call as before, or one that only adds runs or metrics to it, "
             "or use another folder."

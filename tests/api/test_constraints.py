@@ -139,3 +139,9 @@ def test_no_criterion_ends_a_run_that_breaks_its_constraints():
 def test_bad_constraints_are_refused_with_the_reason(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         gd.minimize(lambda p: p["x"] @ p["x"], {"x": np.ones(2), "ids": np.arange(1)}, **options)
+
+
+def test_a_run_that_is_cut_short_cannot_win_by_breaking_a_constraint():
+    limit = [gd.AtLeast(jnp.sum, 2.0)]
+    runs = gd.sweep(lambda x: x @ x, np.zeros(2), constraints=limit, steps=gd.Axis("steps", [1, 1000]))
+    assert runs.loss[0] < runs.loss[1] and runs.best_setting() == {"steps": 1000}

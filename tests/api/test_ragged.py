@@ -105,3 +105,16 @@ def test_timestamps_that_every_stacked_set_shares_are_not_rounded_together():
     times = np.tile(1.7e9 + np.arange(50.0), (4, 1))
     with pytest.raises(ValueError, match="float32 cannot tell apart"):
         gd.sweep(lambda w, t: jnp.mean((t - w) ** 2), 0.0, data=gd.Axis.stacked("set", times))
+
+
+def test_a_checkpoint_with_a_job_for_each_length_resumes(tmp_path, monkeypatch):
+    def sweep(steps, **options):
+        data = gd.Axis("set", dict(enumerate(sets([5, 7, 9]))))
+        return gd.sweep(squares, np.zeros(3), gd.Adam(0.1), data=data, steps=steps, stop=(), **options)
+
+    with monkeypatch.context() as patch:  # as version 0.1 wrote it
+        patch.setattr("gdjax.prepare.expand.padding_of", lambda call: None)
+        sweep(5, checkpoint=tmp_path)
+    resumed = sweep(10, checkpoint=tmp_path)
+    np.testing.assert_allclose(resumed.params, sweep(10).params, rtol=1e-5)
+    assert len(resumed.plans) == 3 and resumed.rerun(1).loss == resumed.loss[1]

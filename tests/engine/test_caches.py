@@ -168,3 +168,17 @@ def test_a_loss_in_chunks_is_traced_from_this_calls_derivative():
     step(lambda: earlier[0], 2)
     earlier[0] = 7.0
     np.testing.assert_allclose(step(lambda: 2.0, 200).params, 0.8, rtol=1e-6)
+
+
+def test_a_second_launch_reads_every_program_from_the_disk(tmp_path):
+    code = f"""
+import collections, jax, gdjax as gd
+jax.jit(lambda: 1)()  # JAX has then read its cache's settings
+gd.use_cache({str(tmp_path / "cache")!r})
+events = collections.Counter()
+jax.monitoring.register_event_listener(lambda event, **_: events.update([event.rsplit("/")[-1]]))
+runs = gd.sweep(lambda x: (x - 3) ** 2, 0.0, gd.Adam(gd.Axis("lr", [0.1, 0.2])), steps=5)
+print(events["cache_hits"], events["cache_misses"], runs.loss.tobytes().hex())
+"""
+    (_, misses, first), (hits, later_misses, second) = (finished(python("-c", code)).split() for _ in range(2))
+    assert int(misses) >= 2 and int(hits) >= int(misses) and later_misses == "0" and first == second

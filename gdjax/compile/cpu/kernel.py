@@ -33,7 +33,7 @@ def compiler_options(plan: Plan, jaxpr: Any, hot: bool = True) -> dict[str, Any]
     """XLA's options for a program. One that is not `hot` does little of the work, so it is set to compile quickly."""
     # Where library routines do the work, LLVM's costly passes gain nothing.
     libraries = {LIBRARY_FUSIONS: PRODUCTS, LEVEL: 1} if plan.libraries else {LIBRARY_FUSIONS: ""}
-    options = TUNED | libraries | (ONE_CORE if plan.one_core else {})
+    options: dict[str, Any] = TUNED | libraries | (ONE_CORE if plan.one_core else {})
     if not _may_crash_in_atan(jaxpr):
         options["xla_cpu_prefer_vector_width"] = 512
     return _known(options if hot else options | {LEVEL: 1, NEW_EMITTERS: False})

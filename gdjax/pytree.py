@@ -252,6 +252,11 @@ def in_range(a: Array) -> Array:
     return jnp.clip(a, 4 * tiny, 0.25 / tiny)
 
 
+def underflows(loss: Array) -> Array:
+    """Whether a loss is so small that its last digits, and its smaller terms, are flushed to 0."""
+    return abs(loss) < float(jnp.finfo(loss.dtype).tiny / jnp.finfo(loss.dtype).eps)
+
+
 def ratio(top: Scalar, bottom: Array, otherwise: Scalar = 0) -> Array:
     """`top / bottom` where `bottom` is positive. Elsewhere neither the result nor its derivative is NaN."""
     usable = bottom > 0

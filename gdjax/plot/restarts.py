@@ -12,6 +12,7 @@ from gdjax.results.runs import Runs
 from gdjax.run.status import FAILED, Status
 
 MAX_DOTS = 300  # on each line
+LEAST_RANGE = 1e-3  # of the losses' size, so that rounding is not drawn as several minima
 
 
 def waterfall(runs: Runs, ax: Axes | None = None) -> Axes:
@@ -42,6 +43,8 @@ def waterfall(runs: Runs, ax: Axes | None = None) -> Axes:
             cross_rows += 1
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set(xlabel="runs, best first", ylabel="loss", yscale="log" if canvas.is_wide(losses) else "linear")
+    if not failed.all() and np.ptp(losses[~failed]) < (least := LEAST_RANGE * np.max(abs(losses[~failed]))):
+        ax.update_datalim([(1, losses[~failed][0] + sign * least) for sign in (-1, 1)])
     ax.margins(y=0.05 + 0.04 * min(cross_rows, canvas.CROSS_ROWS))
     canvas.add_legend(ax, min(cross_rows, canvas.CROSS_ROWS))
     return ax

@@ -31,6 +31,11 @@ T = TypeVar("T", bound=Table)
 
 def resume(table: T, budget: Keywords, again: Mapping[str, Any]) -> T:
     def picks(pick: Pick, result: Result) -> Iterator[Pick]:
+        if result.kept_step is not None and np.any(result.kept_step != result.steps):
+            raise ValueError(
+                "Under keep= some runs hold their best point and not their last, so they cannot go on from where they "
+                "stopped. Sweep with a checkpoint and raise its budget, or pass a run's .params and .state to minimize."
+            )
         for count in np.unique(result.state.count):  # runs that step together must be at the same batch
             runs = np.flatnonzero(result.state.count == count)
             own = {"start": result.params, "model_state": result.model_state, "state": result.state}

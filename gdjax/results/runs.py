@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 
+from gdjax.data.arrays import holds_numbers, is_listed_array
 from gdjax.engine.mesh import without_mesh
 from gdjax.prepare.axis import Swept, as_labels
 from gdjax.prepare.call import Keywords
@@ -28,6 +29,7 @@ from gdjax.results.uncertainty.report import Uncertainty, of_runs
 from gdjax.run.result import Result
 from gdjax.search.hopping import descents_of
 from gdjax.storage.archive import FilePath
+from gdjax.storage.digests import digest
 
 if TYPE_CHECKING:
     import pandas
@@ -192,7 +194,8 @@ class Runs(Table):
 def concat(tables: Sequence[Runs] | Mapping[Any, Runs], name: str = "table") -> Runs:
     """One table with the runs of each in turn. Axes of one name are joined, and so are their equal labels.
 
-    A new axis `name` tells the tables apart if they are given as a dict, or if two runs would have the same labels.
+    A new axis `name` tells the tables apart if they are given as a dict, if two runs would have the same labels, or
+    if their `args` or data differ. Their losses then do not compare.
 
     >>> import gdjax as gd
     >>> a, b = (gd.sweep(lambda x: x * x, 1.0, gd.Adam(gd.Axis("lr", lr)), steps=1) for lr in ([0.1, 0.2], [0.4]))
@@ -210,15 +213,31 @@ def concat(tables: Sequence[Runs] | Mapping[Any, Runs], name: str = "table") -> 
         if table.provenance["x64"] != listed[0].provenance["x64"]:
             raise ValueError("The tables must all have been made with 64-bit numbers enabled, or all without.")
     coords = Coordinates.joined([table.coords for table in listed])
-    if named or len(np.unique(coords.groups(coords))) < coords.runs:
+    differing = _differing(listed)
+    if named or differing or len(np.unique(coords.groups(coords))) < coords.runs:
         if name in coords:
             raise ValueError(f"The tables have an axis {name!r} already. Pass another name=, for the new one.")
         coords = coords.with_axis(name, as_labels(list(by_label)), np.repeat(range(len(listed)), [*map(len, listed)]))
         coords = coords if named else dataclasses.replace(coords, numbered=coords.numbered | {name})
+        objective, rivals = (
+            {name} if differing & keywords else set() for keywords in ({"args", "data"}, {"args", "val_data"})
+        )
+        coords = dataclasses.replace(coords, objective=coords.objective | objective, rivals=coords.rivals | rivals)
     firsts = np.cumsum([0, *(table._starts[-1] for table in listed)])
     index = np.concatenate([first + table._index for first, table in zip(firsts, listed)])
     parts = [part for table in listed for part in table._parts]
     return Runs(coords, sum(table.seconds for table in listed), listed[0].signs, parts, index)
+
+
+def _differing(tables: Sequence[Runs]) -> set[str]:
+    """The keywords that define the losses, and whose fixed values are not the same in all the tables."""
+    seen: dict[tuple[str, str], set[str]] = {}
+    for recipe in {part.recipe for table in tables for part in table._parts}:
+        for keyword in {"args", "data", "val_data"}.difference(recipe.missing):
+            for path, leaf in jax.tree.leaves_with_path(recipe.call[keyword], is_listed_array):
+                if holds_numbers(leaf) or isinstance(leaf, int | float):
+                    seen.setdefault((keyword, jax.tree_util.keystr(path)), set()).add(digest(np.asarray(leaf)))
+    return {keyword for (keyword, _), values in seen.items() if len(values) > 1}
 
 
 @without_mesh()

@@ -31,7 +31,7 @@ class Status(enum.IntEnum):
     INTERRUPTED = 7
     DIVERGED = 8  # the loss blew up, even if it is still finite
     NONFINITE = 9  # the loss or gradient was NaN or infinite for another reason
-    INFEASIBLE = 10  # the constraints are broken, and no point nearby breaks them less
+    INFEASIBLE = 10  # the constraints are broken, and no point was found that breaks them less
 
     @property
     def words(self) -> str:
@@ -64,7 +64,7 @@ MEANINGS = {
     Status.INTERRUPTED: "the call was interrupted",
     Status.DIVERGED: "the loss blew up",
     Status.NONFINITE: "the loss or its gradient was NaN or infinite",
-    Status.INFEASIBLE: "the constraints are broken, and no point nearby breaks them less",
+    Status.INFEASIBLE: "the constraints are broken, and no point was found that breaks them less",
 }
 ADVICE = {
     Status.STALLED: "try float64, another start or another rule",

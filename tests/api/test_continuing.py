@@ -102,3 +102,17 @@ def test_joined_tables_rank_save_and_rerun_as_one(tmp_path):
     assert loaded.resume(steps=1, loss=quadratic).params[1:3].tolist() == [0.25, 0.125]
     with pytest.raises(TypeError, match="a list or a dict"):
         gd.concat(a)
+
+
+def test_joined_tables_of_different_losses_do_not_rank_and_a_kept_point_does_not_resume():
+    def sweep(lr, decay, **options):
+        rule = gd.GradientDescent(gd.Axis("lr", [lr]))
+        return gd.sweep(
+            lambda w, decay: (w - 3) ** 2 + decay * w**2, 0.0, rule, args={"decay": decay}, steps=3, **options
+        )
+
+    assert gd.concat([sweep(0.1, 1.0), sweep(0.2, 1.0)]).best_setting() == {"lr": 0.2}
+    with pytest.raises(ValueError, match="another function"):
+        gd.concat([sweep(0.1, 1.0), sweep(0.2, 0.0)]).best_setting()
+    with pytest.raises(ValueError, match="best point and not their last"):
+        sweep(0.6, 1.0, keep="best").resume(steps=1)

@@ -131,3 +131,13 @@ def test_unscaled_tables_converge_in_float64_and_claim_no_more_than_they_reach(d
     if dtype == np.float64:
         assert result.status == Status.CONVERGED
         np.testing.assert_allclose(result.params, best, rtol=1e-6)
+
+
+@pytest.mark.parametrize("rule", [gd.LevenbergMarquardt(), gd.LBFGS()])
+def test_a_loss_that_underflows_proves_nothing(rule):
+    times, units = np.linspace(0, 5, 30, dtype=np.float32), np.float32([1, 1e-12, 1e-18, 1e-19, 1e-20])
+    data = gd.Axis.stacked("unit", np.outer(units, 2 * np.exp(-times / 1.5) + 0.01 * np.cos(9 * times)))
+    starts = gd.Axis("start", np.column_stack([units, np.ones(5)]), dim="unit")
+    runs = gd.sweep(gd.SumOfSquares(lambda p, y: p[0] * jnp.exp(-times / p[1]) - y), starts, rule, data=data)
+    assert runs.success[:2].all()
+    np.testing.assert_allclose(runs.params[runs.success, 1], runs.params[0, 1], rtol=1e-3)

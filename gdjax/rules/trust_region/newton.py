@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdjax.core.derivatives import directional_derivative, linearized
-from gdjax.pytree import PyTree, flatten, in_range, ratio, tree_norm, tree_where, unflatten
+from gdjax.pytree import PyTree, flatten, in_range, ratio, tree_norm, tree_where, underflows, unflatten
 from gdjax.rules.base import Evaluation, Objective, Tick, Traits
 from gdjax.rules.line_search.backtracking import Backtracking, Probe, Search, epsilon
 from gdjax.rules.trust_region.model import QuadraticModel, Site, from_hessian, from_jacobian, from_products
@@ -118,6 +118,7 @@ class TrustRegion(Backtracking):
         stepped = (region.damping == 0) & jnp.any(site.point != memory.point)
         steady = stepped & jnp.all(abs(now - before) <= STEADY_PIVOTS * now)
         provable = convex & (gain <= jnp.minimum(negligible, eps**LOSS_DIGITS * abs(site.value)))
+        provable &= ~underflows(jnp.maximum(abs(site.value), height))
         # Where only the steadiness is missing, one more step costs less than the stop's test.
         return found._replace(extras=model, stationary=(gain <= negligible) & ~provable, minimum=provable & steady)
 

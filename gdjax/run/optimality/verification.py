@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdjax.pytree import PyTree, dot, ratio, root, tree_where
+from gdjax.pytree import PyTree, dot, ratio, root, tree_where, underflows
 from gdjax.run.optimality.expansion import DIGITS, Candidate, Expansion, Prediction, predict
 from gdjax.run.optimality.lines import Lines, Walk, lines_through
 from gdjax.run.optimality.space import Space
@@ -167,6 +167,10 @@ def _is_spent(problem: Problem, run: RunState, expansion: Expansion, prediction:
         spent |= (gain <= eps ** (2 * DIGITS) * height) & (abs(value - gain) <= rounding + gain / 16)
     # A squared norm has no gradient at 0, so there the model must show that its own minimum is that point.
     spent |= abs(value - gain - expansion.singular_value) < rounding + gain / 16
+    # A loss that has been within underflow from the start says nothing of the parameters that it depends on.
+    unresolved = underflows(jnp.maximum(jnp.maximum(abs(value), height), abs(run.first_loss).astype(value.dtype)))
+    may_matter = (expansion.model.quadratic.diagonal > 0) | underflows(expansion.point**2)
+    spent &= ~(unresolved & jnp.any((expansion.point != 0) & may_matter))
     return spent & expansion.model.quadratic.complete & jnp.isfinite(value)
 
 

@@ -55,7 +55,7 @@ class RunState(Record):
     loss: Array  # at point
     sizes: dict[str, Array]  # of the gradient at point
     step_size: Array | None
-    first_loss: Array  # the first that was not 0
+    first_loss: Array  # or, unless the rule searches, the first that was not 0
     steps: Array
     status: Array
     idle: Array | None
@@ -158,7 +158,8 @@ def accept(problem: Problem, run: RunState, evaluation: Evaluation, step: Array)
     if run.skipping is not None:
         skips = live & ~finite & (run.skipping < config.skip_nonfinite)
         run, live = _skipped_if(skips, problem, run, step), live & ~skips
-    first_loss = jnp.where(live & (first | ((run.first_loss == 0) & finite)), loss, run.first_loss)
+    replaces = first if rule.traits.searches else first | ((run.first_loss == 0) & finite)  # a trial sets no scale
+    first_loss = jnp.where(live & replaces, loss, run.first_loss)
     if rule.traits.searches:
         tick = Tick(problem.offset + step, value, extras=extras)
         accepted = finite & (first | rule.accepts(run.x, run.memory, grad, tick))

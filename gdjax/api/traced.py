@@ -42,7 +42,7 @@ def minimize_traced(job: Job, execution: Execution, diff: str | None) -> Result:
     if execution.devices and len(execution.devices) > 1:
         job = split_by_rows(job, row_mesh(execution.devices))
     signature, _ = new_signature(job)
-    marks = spacing_of(job, signature, 1).marks(job.budget)
+    marks = spacing_of(job, signature).marks(job.budget)
     problem, origin = jax.tree.map(_as_array, (job.problem, job.origin))
     solver = _Solver(job.budget, marks, diff)
     if diff == "implicit":

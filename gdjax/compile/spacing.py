@@ -17,6 +17,7 @@ TIME_SHARE = 0.05  # of a call, that its history may take
 UNNOTICED_NANOSECONDS = 10**7  # a tenth of the shortest call whose time anyone feels
 FEWEST_POINTS, FEWEST_PASSES = 8, 4  # that make a curve, if points are cheap and if each takes a pass over data
 POINT_NANOSECONDS, TILE_NANOSECONDS = 20, 3000  # to store one run's point, and to leave a tile's loop for it
+TILE_RUNS = 64  # a usual tile. The history does not follow the plan, so that pruning or pinning leaves it alike
 
 
 def with_affordable_history(job: Job) -> Job:
@@ -32,12 +33,12 @@ def with_affordable_history(job: Job) -> Job:
     return dataclasses.replace(job, problem=job.problem.replace(config=dataclasses.replace(config, last_only=held_out)))
 
 
-def spacing_of(job: Job, signature: Signature, width: int, burst: int = 1) -> Spacing:
+def spacing_of(job: Job, signature: Signature, burst: int = 1) -> Spacing:
     """`burst` is the number of steps that an accelerator takes without the host."""
     if job.record_every is not None:
         return Spacing(job.record_every or max(1, job.budget))
     step, passes = _step_nanoseconds(signature), _passes_in_steps(signature)
-    point = POINT_NANOSECONDS + TILE_NANOSECONDS / width + step * passes
+    point = POINT_NANOSECONDS + TILE_NANOSECONDS / min(job.runs, TILE_RUNS) + step * passes
     stride, fewest = burst, FEWEST_PASSES if passes else FEWEST_POINTS
     if job.runs * Spacing(1, DENSITY).count(job.budget) * point > UNNOTICED_NANOSECONDS:
         room = max(TIME_SHARE * job.budget * step, UNNOTICED_NANOSECONDS / job.runs) / point

@@ -19,9 +19,10 @@ from gdjax.pytree import PyTree
 
 def compiled(function: Callable[..., PyTree], *like: PyTree) -> Callable[..., PyTree]:
     """`function` for arguments like these. It is traced anew, and an earlier program is found by what it computes."""
-    traced = trace(function, *like)
+    leaves, treedef = jax.tree.flatten(like)  # JAX would keep the tree, and so the user's functions in it
+    traced = trace(lambda *leaves: function(*treedef.unflatten(leaves)), *leaves)
     consts = jax.device_put(traced.consts)
-    arrays = [*consts, *jax.tree.leaves(like)]
+    arrays = [*consts, *leaves]
     outputs = jax.tree.structure([0] * traced.code.out_tree.num_leaves)  # its own tree may hold the user's functions
 
     def source() -> Source:

@@ -44,7 +44,7 @@ class RunGroup:
         self.plan = plan_for(
             job, self.signature, workers.hardware, pinned, solo=solo, sharded=workers.sharded, together=together
         )
-        self.spacing = spacing_of(job, self.signature, self.plan.width, self.plan.burst)
+        self.spacing = spacing_of(job, self.signature, self.plan.burst)
         self.first_row = 0  # the row that the first run had in its own sweep, if it is being run again
         self._resident: dict[Any, list[Any]] = {}
         self._programs: Programs | None = None

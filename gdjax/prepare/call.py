@@ -187,7 +187,7 @@ class StartOptions(NamedTuple):
     @property
     def offset(self) -> Array | np.int32:
         """The updates made before this call."""
-        count = 0 if self.state is None else self.state.count
+        count = 0 if self.state is None or self.state.count is None else self.state.count
         return count if isinstance(count, jax.core.Tracer) else np.int32(count)
 
 

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gdjax as gd
-from gdjax.compile import plan
+from gdjax.compile import planning
 from gdjax.compile.hardware import Hardware
 from gdjax.engine import workers
 from gdjax.prepare import chunking
@@ -68,7 +68,7 @@ def test_a_weighted_mean_with_aux_in_bounded_memory(held, too_large):
 @pytest.mark.parametrize("held", ["arrays", "stream", "cores"])
 def test_full_batch_steps_on_chunks_of_a_weighted_mean(held, too_large, monkeypatch):
     if held == "cores":
-        monkeypatch.setattr(plan, "PART_NANOSECONDS", 1)
+        monkeypatch.setattr(planning, "PART_NANOSECONDS", 1)
         monkeypatch.setattr(workers, "hardware_of", lambda devices: Hardware("cpu", 3, 0))
     options = {"data": HELD.get(held, DATA), "chunk_size": 250, "args": {"decay": 1.0}, "steps": 2, "stop": ()}
     result, mean = gd.minimize(weighted, 1.0, gd.GradientDescent(0.125), **options), np.average(Y, weights=WEIGHTS)

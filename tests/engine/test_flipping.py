@@ -1,5 +1,7 @@
 """Storing matrices transposed changes nothing but rounding."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,6 @@ import pytest
 
 import gdjax as gd
 from gdjax.compile.cpu.flipping import flip, flipping, is_flipped, unflip
-from gdjax.compile.signature import Signature
 from gdjax.core.tracing import equations
 from tests.common import assert_same_bits, key
 
@@ -47,18 +48,18 @@ def test_a_product_and_its_activation_transpose_nothing():
     assert [eqn.primitive.name for eqn in equations(jaxpr)] == ["dot_general", "tanh", "dot_general"]
 
 
-def train(rule, width):
+def train(rule, width, flipped):
     options = {"data": DATA, "val_data": DATA, "batch_size": 20, "epochs": 2, "key": key(), "width": width}
+    options["plan"] = {"flipped": flipped}
     return gd.sweep(classifier, START, rule(gd.Axis("lr", [0.01, 0.02])), keep="best", record_params=True, **options)
 
 
 @pytest.mark.parametrize(("rule", "width"), [(gd.Adam, 2), (lambda lr: gd.Frozen(gd.Muon(lr), MASK), 1)])
-def test_a_sweep_gives_what_it_would_unflipped(rule, width, monkeypatch):
-    found = train(rule, width)
+def test_a_sweep_gives_what_it_would_unflipped(rule, width):
+    found = train(rule, width, True)
     assert "transposed" in found.plan
     assert_same_bits(found.rerun(1).params, found[1].params)
-    monkeypatch.setattr(Signature, "flips", property(lambda _: False))
-    wanted = train(rule, width)
+    wanted = train(rule, width, False)
     assert "transposed" not in wanted.plan
     for a, b in zip(*(jax.tree.leaves((r.params, r[1].state, r.val_loss, r[1].history)) for r in (found, wanted))):
         np.testing.assert_allclose(a, b, rtol=2e-3, atol=2e-5)
@@ -74,5 +75,6 @@ def test_a_sweep_gives_what_it_would_unflipped(rule, width, monkeypatch):
         (lambda a: jnp.sum(a**2), gd.Adam(0.1), False),
     ],
 )
-def test_only_what_gains_is_flipped(loss, rule, flips):
-    assert ("transposed" in gd.sweep(loss, A, rule, steps=1).plan) == flips
+def test_only_what_could_gain_may_be_flipped(loss, rule, flips):
+    with contextlib.nullcontext() if flips else pytest.raises(ValueError, match="no layout"):
+        assert gd.sweep(loss, A, rule, steps=1, plan={"flipped": True}).plans[0].flipped

@@ -109,7 +109,7 @@ def test_an_inner_loop_that_was_short_in_an_earlier_call_does_not_outlast_a_time
         return gd.sweep(loss, starts, gd.GradientDescent(1e-6), args=args, steps=steps, stop=gd.TimeLimit(0.5))
 
     solve(1, 100), solve(1, 1000)
-    slow = solve(2_000_000 // runs, 1000)
+    slow = solve(8_000_000 // runs, 1000)
     assert (slow.status == gd.Status.TIMED_OUT).all() and slow.steps.max() < 500
 
 

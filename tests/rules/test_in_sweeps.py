@@ -97,7 +97,10 @@ def test_bounds_that_move_together_are_compared_run_by_run():
         (lambda: gd.Constrained(gd.Adam(0.1), gd.Box(gd.Axis("lo", [0, 2]), 1)), "lo must not exceed"),
         (lambda: boxed([1, 3], None), "lo is 2.0 where hi is 1.0"),
         (lambda: boxed([3, 1], "box"), "lo is 2.0 where hi is 1.0"),
-        (lambda: gd.Penalized(gd.Axis("rule", [gd.Adam(0.1), gd.LBFGS()]), gd.L1(1)), "LBFGS cannot be combined"),
+        (
+            lambda: gd.Penalized(gd.Axis("rule", [gd.Adam(0.1), gd.LBFGS()]), gd.GroupLasso(1)),
+            "LBFGS cannot be combined",
+        ),
         (lambda: gd.from_optax(optax.adam, learning_rate=gd.Axis("lr", [0.1, -1])), "learning_rate must be"),
     ],
 )

@@ -79,6 +79,9 @@ class TermSum(Term):
     def piece(self, x: PyTree, slope: PyTree) -> Bounds:
         return _intersection(x, [a.term.piece(a.part(x), a.part(slope)) for a in self._acting(x)])
 
+    def confine(self, x: PyTree, slope: PyTree, moved: PyTree) -> PyTree:
+        return self._in_turn(moved, lambda a, z: a.term.confine(a.part(x), a.part(slope), z))  # others may be complex
+
     def bounds(self, x: PyTree) -> Bounds | None:
         boxes = [box for a in self._acting(x) if (box := a.term.bounds(a.part(x)))]
         return _intersection(x, boxes) if len(boxes) == len(self._acting(x)) else None

@@ -68,7 +68,8 @@ class _Composite(Wrapper):
     def _orthantwise(self) -> bool:
         """Whether the rule is a search that takes the term only as a smooth function on one orthant at a time."""
         properties = self.term.properties
-        return properties.piecewise and not properties.box and self.traits.searches and not takes(self.rule, self.term)
+        kinked = properties.piecewise and not properties.box and not properties.smooth
+        return kinked and self.traits.searches and not takes(self.rule, self.term)
 
     def _own(self) -> Term:
         return TermSum.of(Summand(self.term, self.only))

@@ -152,6 +152,7 @@ def _cpu_plan(work: Work, layout: Layout, signature: Signature, hardware: Hardwa
     width, tiles = layout.width, work.tiles(layout.width)
     nanoseconds = timing.nanoseconds(work.step, layout, hardware)
     tile_bytes = width * signature.state_bytes + signature.cohort_bytes * (1 if work.shares else width)
+    busy = tiles >= hardware.workers  # no core is idle
     room = limits[1] // tile_bytes if nanoseconds < limits[0] else 1
     return Plan(
         **layout._asdict(),
@@ -159,10 +160,10 @@ def _cpu_plan(work: Work, layout: Layout, signature: Signature, hardware: Hardwa
         **_gathering(work, width, signature, GATHER_BYTES * (4 if tiles == 1 else 1)),
         tiles=_floor_power_of_two(min(room, 256, 2 * math.ceil(tiles / hardware.workers) - 1)),
         burst=1,
-        fused=tiles >= hardware.workers or work.step.cost.largest * width <= PARALLEL_SIZE,
+        fused=planner.gains_from_kernel(layout) and (busy or work.step.cost.largest * width <= PARALLEL_SIZE),
         backend=hardware.backend,
         step_nanoseconds=nanoseconds,
-        one_core=tiles >= hardware.workers or nanoseconds < PARALLEL_NANOSECONDS,
+        one_core=busy or nanoseconds < PARALLEL_NANOSECONDS,
         rewrites=planner.rewrites_for(work.step, layout),
     )
 

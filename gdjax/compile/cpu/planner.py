@@ -10,6 +10,7 @@ import jax
 from gdjax.compile.cpu.rewrites import IN_LOSS, IN_PROGRAM
 from gdjax.compile.cpu.timing import Layout, Step, nanoseconds
 from gdjax.compile.hardware import Hardware
+from gdjax.compile.plan import LOOPED_WIDTH
 
 FIRST_WIDTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)  # the most runs in a tile
 LAST_VECTORS = (0.5, 1, 2, 3, 4, 8, 16)  # the same, in vectors
@@ -47,6 +48,11 @@ def finishing_time(step: Step, layout: Layout, tiles: int, hardware: Hardware) -
     unrolled = layout.axis and 4 * layout.width <= 2 * hardware.vector_bytes
     penalty = WIDTH_PENALTY ** math.log2(layout.width) * (UNROLLED_PENALTY if unrolled else 1)
     return turns * nanoseconds(step, layout, hardware) * penalty
+
+
+def gains_from_kernel(layout: Layout) -> bool:
+    """From JAX 0.12 a wide tile steps as quickly without one, and its operations then compile on several cores."""
+    return jax.__version_info__ < (0, 12) or not (layout.axis and layout.width >= LOOPED_WIDTH)
 
 
 def rewrites_for(step: Step, layout: Layout) -> tuple[str, ...]:

@@ -176,10 +176,10 @@ def compare(name: str, data: Any, test: Any, epochs: int) -> None:
     for form in (by_hand, by_gdjax):
         seconds = []
         for _ in range(2):  # the first call compiles
-            started = time.process_time()
+            started = time.perf_counter()
             found = form()
-            seconds.append(time.process_time() - started)
-        print(f"{name:8} {form.__name__:9} accuracy {np.round(found, 3)}, CPU seconds {np.round(seconds, 1)}")
+            seconds.append(time.perf_counter() - started)
+        print(f"{name:8} {form.__name__:9} accuracy {np.round(found, 3)}, seconds {np.round(seconds, 1)}")
 
 
 def main() -> None:
